@@ -1,0 +1,42 @@
+"""Base images made from Debian's packages, for machines that reach no container registry."""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+from devkit.cache import made_once
+from r2e_release.runtime.architecture import host_architecture
+
+_PYTHON = ("python3", "python3-pip", "python3-venv", "python-is-python3", "git", "ca-certificates", "tmux")
+_PACKAGES = {
+    "minimal": (),
+    "python": _PYTHON,
+    "compiler": (*_PYTHON, "gcc", "libc6-dev", "python3-dev"),
+}
+_DEBIAN_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def debian_base(kind: str = "python", *, suite: str = "bookworm", architecture: str | None = None) -> Path:
+    """A root filesystem tar. `python` and `compiler` act like Docker's python images: pip may install."""
+    architecture = architecture or host_architecture()
+
+    def make(path: Path) -> None:
+        subprocess.run(
+            [
+                "mmdebstrap",
+                "--quiet",
+                "--variant=apt",
+                f"--architectures={_DEBIAN_ARCHITECTURES[architecture]}",
+                *(f"--include={package}" for package in _PACKAGES[kind]),
+                *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "man", "info", "locale")),
+                "--dpkgopt=force-unsafe-io",
+                '--customize-hook=rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED',
+                '--customize-hook=: > "$1"/etc/hostname; : > "$1"/etc/resolv.conf',
+                suite,
+                str(path),
+            ],
+            check=True,
+        )
+
+    return made_once(f"bases/{kind}-{suite}-{architecture}.tar", make)

@@ -1,0 +1,1 @@
+"""Parses and renders: the only place that prints or exits."""

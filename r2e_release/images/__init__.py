@@ -1,0 +1,1 @@
+"""Dockerfile -> build plan -> root filesystem -> SIF."""

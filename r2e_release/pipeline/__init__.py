@@ -1,0 +1,1 @@
+"""Configuration, lock, order of stages, work folder, executors."""

@@ -1,0 +1,1 @@
+"""Manifests, checksums, card, report and diff of a release."""

@@ -1,0 +1,1 @@
+"""Census and export of Harbor runs."""

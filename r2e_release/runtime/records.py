@@ -1,0 +1,69 @@
+"""Frozen dataclasses to and from JSON, and the keys that are made from them.
+
+Fields may be JSON scalars, `Path`, `Literal`, `Optional`, `tuple[T, ...]`, `Mapping[str, T]` and other records.
+Records under `runtime` spell `Optional[T]`, because Python 3.9 cannot evaluate `T | None`.
+Unknown keys are ignored and missing ones take the default, so adding a field with a default breaks no file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def dump(value: Any) -> Any:
+    """`value` as plain JSON data."""
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: dump(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: dump(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [dump(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"cannot store a {type(value).__name__}")
+
+
+def load(kind: type[T], data: Any) -> T:
+    """The record of type `kind` that `dump` turned into `data`."""
+    return typing.cast(T, _load(kind, data))
+
+
+def key_of(*values: Any) -> str:
+    """A SHA-256 that changes exactly when one of `values` does."""
+    text = json.dumps(dump(values), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _load(kind: Any, data: Any) -> Any:
+    if data is None:
+        return None
+    if kind is Path:
+        return Path(data)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        types = _field_types(kind)
+        return kind(**{name: _load(types[name], item) for name, item in data.items() if name in types})
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple:
+        return tuple(_load(arguments[0], item) for item in data)
+    if origin in (dict, Mapping):
+        return {key: _load(arguments[1], item) for key, item in data.items()}
+    if type(None) in arguments and len(arguments) == 2:
+        return _load(next(a for a in arguments if a is not type(None)), data)
+    return data

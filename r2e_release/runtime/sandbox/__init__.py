@@ -1,0 +1,1 @@
+"""A rootless Apptainer sandbox that stays up between commands."""

@@ -1,0 +1,67 @@
+"""What to start, what a command gave, and how this site runs sandboxes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Optional
+
+from r2e_release.runtime.architecture import host_architecture
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A file or folder of the host. Its mount point is made where missing, and is in no saved layer."""
+
+    source: Path
+    target: str
+    writable: bool = False
+
+
+@dataclass(frozen=True)
+class Relay:
+    """Connections to `127.0.0.1:<port>` in the sandbox reach `host:host_port`, as the host sees it."""
+
+    port: int
+    host: str
+    host_port: int
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    image: Path  # a SIF, or a root filesystem folder
+    in_place: bool = False  # write into the folder `image` itself, as an image build does
+    layer: Optional[Path] = None  # what `Sandbox.save_layer` kept, on top of the image
+    architecture: str = field(default_factory=host_architecture)  # a foreign one runs under qemu-user
+    env: Mapping[str, str] = field(default_factory=dict)  # all of it, but for defaults of PATH and HOME
+    workdir: str = "/"
+    user: Optional[str] = None  # as in a Dockerfile's USER
+    mounts: tuple[Mount, ...] = ()
+    network: Literal["none", "host"] = "none"
+    relays: tuple[Relay, ...] = ()
+    cpus: Optional[float] = None
+    memory_mb: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    status: int  # 128 + N after signal N
+    stdout: bytes  # past the limit: its start and its end, with a note between them
+    stderr: bytes
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The conditions under which trials ran. It ships in releases, so it names no path, user or host."""
+
+    architecture: str
+    emulated: bool
+    program: str  # apptainer or singularity
+    version: str
+    privilege: str  # user-namespace, setuid or root
+    mode: str  # how the root filesystem is put together
+    network: str = "none"
+    mounts: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()  # which of cpus and memory are enforced

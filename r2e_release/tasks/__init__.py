@@ -1,0 +1,1 @@
+"""Sources, the task model, selection, and the patches that make a task offline."""

@@ -1,0 +1,1 @@
+"""Arms, verdicts and audits."""

@@ -1,0 +1,1 @@
+"""Wheels per task, image and architecture."""
