@@ -1,6 +1,6 @@
 """Frozen dataclasses to and from JSON, and the keys that are made from them.
 
-Fields may be JSON scalars, `Path`, `Literal`, `Optional`, `tuple[T, ...]`, `Mapping[str, T]` and other records.
+Fields may be JSON scalars, `Path`, `Literal`, `Optional`, `tuple[T, ...]`, `Mapping[str, T]` or records.
 Records under `runtime` spell `Optional[T]`, because Python 3.9 cannot evaluate `T | None`.
 Unknown keys are ignored and missing ones take the default, so adding a field with a default breaks no file.
 """

@@ -16,7 +16,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Change:
-    """One line of provenance/patch-manifest.jsonl. A hash is None where the file did not or does not exist."""
+    """One line of provenance/patch-manifest.jsonl. A hash is None where there is no such file."""
 
     task_id: str
     path: str
