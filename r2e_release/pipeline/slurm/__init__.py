@@ -1,0 +1,1 @@
+"""Runs jobs as Slurm job arrays over a shared work folder."""

@@ -1,0 +1,112 @@
+"""The work folder: what each stage has finished, by the key of its inputs.
+
+It holds no absolute path, so it can be moved, and takes no locks, so it can live on a shared filesystem.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from r2e_release.runtime import records
+from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.files import PARTIAL_PREFIX, read_json, write_bytes, write_json
+from r2e_release.runtime.route import Stores
+from r2e_release.runtime.taskfiles import TaskFiles, from_tar
+
+FORMAT_VERSION = 1
+DEFAULT_NAME = "r2e-work"
+_MARKER = "r2e-work.json"
+
+T = TypeVar("T")
+
+
+def check_format(data: Any, what: str, supported: int) -> None:
+    """Refuse stored data that this version of the tool would misread."""
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{what} has no format_version", hint="It is damaged. Restore it, or remove it.")
+    if version > supported:
+        raise InputError(
+            f"{what} has format version {version}, and this r2e-release reads up to {supported}",
+            hint="Upgrade r2e-release.",
+        )
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    root: Path
+
+    @classmethod
+    def create(cls, root: Path) -> WorkFolder:
+        """Open `root`, making it first where it is missing or empty."""
+        root.mkdir(parents=True, exist_ok=True)
+        names = {name for name in os.listdir(root) if not name.startswith(PARTIAL_PREFIX)} - {"lost+found"}
+        if not names:
+            write_json(root / _MARKER, {"format_version": FORMAT_VERSION})
+        elif not cls.is_one(root):
+            raise InputError(
+                f"{root} holds other files, so it is not used as a work folder",
+                hint="Name a new or empty folder.",
+            )
+        return cls.open(root)
+
+    @classmethod
+    def open(cls, root: Path) -> WorkFolder:
+        if not cls.is_one(root):
+            raise InputError(f"{root} is not a work folder", hint="Pass the build's work folder as --work.")
+        check_format(_read_or_none(root / _MARKER), f"the work folder {root}", FORMAT_VERSION)
+        return cls(root.resolve())
+
+    @staticmethod
+    def is_one(root: Path) -> bool:
+        return (root / _MARKER).is_file()
+
+    @property
+    def stores(self) -> Stores:
+        return Stores(self.root / "images", self.root / "mirrors", self.root / "wheels")
+
+    @property
+    def source_cache(self) -> Path:
+        return self.root / "source"
+
+    @property
+    def trials(self) -> Path:
+        return self.root / "trials"
+
+    @property
+    def smokes(self) -> Path:
+        return self.root / "smokes"
+
+    @property
+    def slurm(self) -> Path:
+        return self.root / "slurm"
+
+    def task_path(self, sha256: str) -> Path:
+        return self.root / "tasks" / sha256[:2] / f"{sha256}.tar"
+
+    def save_task(self, sha256: str, tar: bytes) -> None:
+        if not self.task_path(sha256).exists():
+            write_bytes(self.task_path(sha256), tar)
+
+    def task_files(self, sha256: str) -> TaskFiles:
+        return from_tar(self.task_path(sha256).read_bytes())
+
+    def result_path(self, kind: str, key: str) -> Path:
+        return self.root / "results" / kind / key[:2] / f"{key}.json"
+
+    def save_result(self, kind: str, key: str, value: object) -> None:
+        write_json(self.result_path(kind, key), value)
+
+    def result(self, kind: str, key: str, record: type[T]) -> T | None:
+        data = _read_or_none(self.result_path(kind, key))
+        return None if data is None else records.load(record, data)
+
+
+def _read_or_none(path: Path) -> Any:
+    try:
+        return read_json(path)
+    except (FileNotFoundError, ValueError):  # a node that loses power can leave a renamed file empty
+        return None
