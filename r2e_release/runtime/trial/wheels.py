@@ -1,0 +1,131 @@
+"""What pip and uv see in a trial: the route's wheels at /wheelhouse, and nothing else.
+
+The view holds hard links to copies on the node's scratch, so a sandbox never touches the store, a wheel is
+copied once per node, and tasks with equal wheels share one folder.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import html
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.files import publishing, remove
+from r2e_release.runtime.records import key_of
+from r2e_release.runtime.route import WHEELS_MOUNT, Image, Route, Stores
+from r2e_release.runtime.sandbox.spec import Mount
+
+if TYPE_CHECKING:
+    from r2e_release.runtime.sandbox.site import Site
+
+_INDEX = "simple"
+
+
+def normal_name(name: str) -> str:
+    """A project's name as an index spells it."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def project_of(wheel: str) -> str:
+    """The project of a wheel or an sdist, given by its file name or its path in the store."""
+    file = wheel.rpartition("/")[2]
+    return normal_name(re.split(r"-" if file.endswith(".whl") else r"-(?=v?\d[^-]*$)|-(?=\d+\.)", file)[0])
+
+
+def index_environment(url: str) -> dict[str, str]:
+    """Variables that point pip and uv at the index `url`. They win over any pip.conf or uv.toml.
+
+    The index is the extra one too, so that it still answers a command that names another with `--index-url`.
+    """
+    return {
+        "PIP_INDEX_URL": url,
+        "PIP_EXTRA_INDEX_URL": url,
+        "PIP_FIND_LINKS": WHEELS_MOUNT,
+        "PIP_NO_INDEX": "0",
+        "PIP_RETRIES": "0",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "UV_DEFAULT_INDEX": url,
+        "UV_INDEX_URL": url,
+        "UV_INDEX": url,
+        "UV_EXTRA_INDEX_URL": url,
+        "UV_FIND_LINKS": WHEELS_MOUNT,
+        "UV_OFFLINE": "0",
+        "UV_PYTHON_DOWNLOADS": "never",
+    }
+
+
+def offline_environment(route: Route, image: Image) -> dict[str, str]:
+    """To be set over the image's own variables, in every sandbox that has `wheel_mounts`."""
+    return index_environment(f"file://{WHEELS_MOUNT}/{_INDEX}")
+
+
+def wheel_mounts(site: Site, stores: Stores, route: Route) -> tuple[Mount, ...]:
+    """The read-only view of the route's wheels. A route with none gets an empty one."""
+    return (Mount(wheel_view(site.scratch / "wheels", stores.wheels, route.wheels), WHEELS_MOUNT),)
+
+
+def wheel_view(cache: Path, store: Path, wheels: Sequence[str]) -> Path:
+    """A folder under `cache` that holds `wheels` side by side, and an index of them."""
+    by_file = {wheel.rpartition("/")[2]: wheel for wheel in reversed(wheels)}  # the first of a name wins
+    view = cache / "views" / key_of(sorted(by_file.values()))[:32]
+    try:
+        if view.is_dir():
+            if len(os.listdir(view)) == len(by_file) + 1:
+                return view
+            remove(view)  # a cleaner of old temporary files has been here
+        with publishing(view) as private:
+            (private / _INDEX).mkdir(parents=True)
+            for file, wheel in by_file.items():
+                _link(_local_copy(cache, store, wheel), private / file)
+            _write_index(private / _INDEX, sorted(by_file))
+            for folder, _, _ in os.walk(private):
+                os.chmod(folder, 0o755)
+    except OSError as error:
+        raise InfrastructureError(f"cannot put a task's wheels on the scratch folder: {error}") from error
+    return view
+
+
+def _local_copy(cache: Path, store: Path, wheel: str) -> Path:
+    digest = wheel.partition("/")[0]
+    copy = cache / "files" / digest
+    if not copy.exists():
+        found = hashlib.sha256()
+        with publishing(copy) as private:
+            with (store / wheel).open("rb") as source, private.open("wb") as target:
+                while block := source.read(1 << 20):
+                    found.update(block)
+                    target.write(block)
+            if not found.hexdigest().startswith(digest):
+                raise InfrastructureError(
+                    f"{store / wheel} is damaged: its content does not match its folder's name",
+                    hint="Delete it, then build or download the release again.",
+                )
+            private.chmod(0o444)
+    return copy
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # too many links, or a filesystem that has none
+        shutil.copy(source, target)
+
+
+def _write_index(folder: Path, files: Sequence[str]) -> None:
+    links: dict[str, list[str]] = {}
+    for file in files:
+        links.setdefault(project_of(file), []).append(
+            f'<a href="../../{quote(file)}">{html.escape(file)}</a>\n'
+        )
+    for project, lines in links.items():
+        page = folder / project / "index.html"
+        page.parent.mkdir()
+        page.write_text("<!DOCTYPE html>\n" + "".join(lines), encoding="utf-8")
+        page.chmod(0o444)
