@@ -1,0 +1,1 @@
+"""A release at the site that uses it: reading, checking and materializing."""

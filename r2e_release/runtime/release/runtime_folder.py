@@ -1,0 +1,101 @@
+"""A materialized release. It needs nothing from the release's own folder.
+
+env.sh  r2e-release-runtime.json  routes.jsonl  image-manifest.jsonl
+datasets/<selection>/<task>/    a folder for each selection, so that a second one leaves the first running
+sif-cache/  mirrors/  wheels/  bridge-wheels/  layers/ (after --prepare)
+bin/harbor  lib/r2e_release/
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.files import read_json
+from r2e_release.runtime.records import load
+from r2e_release.runtime.release import layout
+from r2e_release.runtime.release.rows import route_from_row
+from r2e_release.runtime.release.trees import read_tree
+from r2e_release.runtime.results import RewardRule
+from r2e_release.runtime.route import Image, Route, Stores
+from r2e_release.runtime.taskfiles import TaskFiles
+
+RUNTIME_VERSION = 1
+DATASETS = "datasets"
+ROUTES = "routes.jsonl"
+SIF_CACHE = "sif-cache"
+LAYERS = "layers"
+
+
+@dataclass(frozen=True)
+class RuntimeState:
+    """The marker file. `dataset` is empty until a materialization has finished."""
+
+    format_version: int = RUNTIME_VERSION
+    release: str = ""  # the SHA-256 of its dataset_manifest.json
+    name: str = ""
+    architecture: str = ""
+    dataset: str = ""
+    rule: RewardRule = field(default_factory=RewardRule)
+    images: Mapping[str, Image] = field(default_factory=dict)
+
+
+class RuntimeFolder:
+    def __init__(self, root: Path, state: RuntimeState) -> None:
+        self.root = root
+        self.state = state
+        self.dataset_path = root / DATASETS / state.dataset
+        self._routes: dict[str, Route] = {}
+
+    @classmethod
+    def open(cls, path: Path) -> RuntimeFolder:
+        again = f"Run the release's {layout.SCRIPT} with --runtime-root, then source its env.sh."
+        try:
+            state = load(RuntimeState, read_json(path / layout.RUNTIME_MARKER))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{path} is not a materialized release", hint=again) from error
+        if state.format_version != RUNTIME_VERSION:
+            raise InputError(f"another version of r2e-release materialized {path}", hint=again)
+        if not state.dataset:
+            raise InputError(f"materializing {path} did not finish", hint=again)
+        return cls(path.resolve(), state)
+
+    @property
+    def stores(self) -> Stores:
+        layers = self.root / LAYERS
+        return Stores(
+            images=self.root / SIF_CACHE,
+            mirrors=self.root / "mirrors",
+            wheels=self.root / "wheels",
+            layers=layers if layers.is_dir() else None,
+        )
+
+    def task_ids(self) -> list[str]:
+        """Those in `dataset_path`, sorted."""
+        return sorted(path.name for path in self.dataset_path.iterdir())
+
+    def route(self, task_id: str) -> Route:
+        """Raises `KeyError` for a task that the release lacks. Only that task's line is parsed."""
+        if task_id not in self._routes:
+            start = json.dumps({"task_id": task_id})[:-1].encode() + b', "architecture": '
+            with (self.root / ROUTES).open("rb") as stream:
+                lines = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+            with lines:
+                offset = lines.find(start)
+                if offset < 0:
+                    raise KeyError(task_id)
+                lines.seek(offset)
+                self._routes[task_id] = route_from_row(json.loads(lines.readline()), self.state.images)
+        return self._routes[task_id]
+
+    def files(self, task_id: str) -> TaskFiles:
+        """Raises `KeyError` for a task that was not materialized."""
+        self.route(task_id)
+        for dataset in (self.dataset_path, *(self.root / DATASETS).iterdir()):
+            if (dataset / task_id).is_dir():
+                return read_tree(dataset / task_id)
+        raise KeyError(task_id)
