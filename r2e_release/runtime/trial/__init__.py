@@ -1,0 +1,1 @@
+"""One trial of one task by Harbor's rules: prepare, start, act, grade."""

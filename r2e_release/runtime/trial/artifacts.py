@@ -1,0 +1,80 @@
+"""Carrying the agent's artifacts to a separate verifier, by way of the host."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.settings import Artifact
+from r2e_release.runtime.trial.inputs import ARTIFACTS
+
+_STAGE = "/tmp/.r2e-artifact"
+
+
+def collect(sandbox: Sandbox, artifacts: Sequence[Artifact], folder: Path) -> dict[str, Path]:
+    """Download /logs/artifacts and the declared paths. As in Harbor, a missing one is passed over."""
+    if not any(artifact.source.rstrip("/") == ARTIFACTS for artifact in artifacts):
+        artifacts = (Artifact(ARTIFACTS), *artifacts)
+    found: dict[str, Path] = {}
+    claimed: list[str] = []
+    for index, artifact in enumerate(artifacts):
+        source = artifact.source.rstrip("/") or "/"
+        if any(_overlap(source, earlier) for earlier in claimed):
+            continue
+        claimed.append(source)
+        target = folder / str(index)
+        try:
+            _download(sandbox, source, artifact.exclude, target)
+        except FileNotFoundError:
+            continue
+        _drop_leaving_links(target)
+        found[source] = target
+    return found
+
+
+def deliver(sandbox: Sandbox, found: dict[str, Path]) -> None:
+    """Put each artifact where it was. A folder replaces what the verifier's image has there."""
+    for source, path in found.items():
+        if path.is_dir():
+            empty_folders(sandbox, source)
+        sandbox.upload(path, source)
+
+
+def empty_folders(sandbox: Sandbox, *folders: str) -> None:
+    paths = shlex.join(folders)
+    sandbox.exec(f"rm -rf -- {paths}; mkdir -p -m 777 -- {paths}", cwd="/", user="root")
+
+
+def _download(sandbox: Sandbox, source: str, exclude: Sequence[str], target: Path) -> None:
+    if exclude:
+        # The patterns are tar's, so the image's tar applies them.
+        flags = shlex.join(f"--exclude={pattern}" for pattern in exclude)
+        folder = shlex.quote(source)
+        staging = (
+            f"[ -d {folder} ] && mkdir -p {_STAGE} && tar cf - {flags} -C {folder} . | tar xf - -C {_STAGE}"
+        )
+        if sandbox.exec(staging, user="root").status == 0:
+            sandbox.download(_STAGE, target)
+            sandbox.exec(["rm", "-rf", _STAGE], user="root")
+            return
+    sandbox.download(source, target)
+
+
+def _overlap(one: str, other: str) -> bool:
+    one, other = posixpath.join("/", one), posixpath.join("/", other)
+    return posixpath.commonpath([one, other]) in (one, other)
+
+
+def _drop_leaving_links(root: Path) -> None:
+    for parent, folders, files in os.walk(root):
+        for name in (*folders, *files):
+            path = Path(parent, name)
+            if path.is_symlink() and (
+                os.path.isabs(os.readlink(path))
+                or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
+            ):
+                path.unlink()

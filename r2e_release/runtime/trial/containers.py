@@ -1,0 +1,151 @@
+"""From a route to a running sandbox: the hook's, the agent's, or a separate verifier's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.records import key_of
+from r2e_release.runtime.route import HOOK, MIRRORS_MOUNT, Route, Stores
+from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.site import Site
+from r2e_release.runtime.sandbox.spec import Mount, Relay, SandboxSpec
+from r2e_release.runtime.settings import Environment
+from r2e_release.runtime.taskfiles import TaskFile, TaskFiles
+from r2e_release.runtime.trial import inputs, variables
+from r2e_release.runtime.trial.hook import confirm_checkout, inputs_digest, run_hook
+from r2e_release.runtime.trial.layers import Layer, LayerCache, find_layer
+from r2e_release.runtime.trial.wheels import offline_environment, wheel_mounts
+
+#: Part of every layer's key. Raise it when the same inputs would give another layer.
+_LAYER_FORMAT = 1
+_LOG_FOLDERS = {name: TaskFile(b"", 0o777, "folder") for name in ("agent", "artifacts", "verifier")}
+
+
+@dataclass(frozen=True)
+class Online:
+    """How a sandbox reaches a package index. `env` replaces the offline settings of pip and uv."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    relays: tuple[Relay, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    network: Literal["none", "host"] = "none"
+
+
+class Containers:
+    """Thread-safe. Starts the sandboxes of routes, and keeps their prepared layers."""
+
+    def __init__(self, site: Site, stores: Stores, layer_limit: int | None = None) -> None:
+        self.site = site
+        self.stores = stores
+        self._layer_limit = layer_limit
+        self._cache: LayerCache | None = None
+        self._lock = threading.Lock()
+
+    def spec(self, route: Route, environment: Environment, online: Online | None = None) -> SandboxSpec:
+        """One of a task's containers, with no layer and no mirror."""
+        image = route.images[environment.context]
+        access = online or Online(offline_environment(route, image))
+        return SandboxSpec(
+            image=self.stores.images / image.file,
+            architecture=image.architecture,
+            env={**image.env, **variables.resolve(environment.env), **access.env},
+            workdir=inputs.workdir_of(route, environment),
+            user=image.user,
+            mounts=(*wheel_mounts(self.site, self.stores, route), *access.mounts),
+            network=access.network,
+            relays=access.relays,
+            cpus=environment.cpus,
+            memory_mb=environment.memory_mb,
+        )
+
+    @contextlib.contextmanager
+    def layer(
+        self,
+        route: Route,
+        files: TaskFiles,
+        *,
+        online: Online | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Iterator[Layer | None]:
+        """What the task's hook leaves; None without a hook. One who passes `cancel` keeps the time."""
+        if HOOK not in files:
+            yield None
+            return
+        spec = self.spec(route, route.task.settings.environment, online)
+        prepare = functools.partial(self._prepare, route, files, spec, cancel)
+        if online:
+            with self.site.temporary() as folder:
+                yield Layer(folder / "layer", prepare(folder / "layer"))
+            return
+        task = route.task
+        key = key_of(
+            _LAYER_FORMAT,
+            (route.image.sha256, spec.env, spec.workdir, sorted(route.wheels)),
+            (task.repository, task.base_commit, task.checkout),
+            inputs_digest(inputs.starting_files(route, files)),
+        )[:32]
+        cache, shared = self._layers(), self.stores.layers
+        if shared and cache.folder != shared and (found := find_layer(shared, key)):
+            yield found
+            return
+        with cache.use(key, prepare, cancel or threading.Event()) as layer:
+            yield layer
+
+    @contextlib.contextmanager
+    def start(
+        self,
+        route: Route,
+        files: TaskFiles,
+        spec: SandboxSpec,
+        layer: Layer | None,
+        *,
+        dedicated: bool = False,
+    ) -> Iterator[Sandbox]:
+        """A sandbox as a trial first sees it. A `dedicated` verifier's gets none of the task's files."""
+        with self.site.start(dataclasses.replace(spec, layer=layer.path if layer else None)) as sandbox:
+            if not layer:
+                _furnish(sandbox, {} if dedicated else inputs.starting_files(route, files))
+                if not dedicated:
+                    confirm_checkout(sandbox, route)
+            yield sandbox
+
+    def _prepare(
+        self, route: Route, files: TaskFiles, spec: SandboxSpec, cancel: threading.Event | None, target: Path
+    ) -> str:
+        mirrors = (Mount(self.stores.mirrors, MIRRORS_MOUNT),) if self.stores.mirrors.is_dir() else ()
+        with self.site.start(dataclasses.replace(spec, user=None, mounts=spec.mounts + mirrors)) as sandbox:
+            _furnish(sandbox, inputs.starting_files(route, files))
+            log = run_hook(sandbox, route, self.site.scratch, cancel)
+            sandbox.save_layer(target)
+        return log
+
+    def _layers(self) -> LayerCache:
+        """The stores' cache, or the node's where they have none that this user may write."""
+        with self._lock:
+            if self._cache is None:
+                shared = self.stores.layers
+                folder = shared if shared and _is_writable(shared) else self.site.scratch / "layers"
+                try:
+                    self._cache = LayerCache(folder, self.site.scratch, self._layer_limit)
+                except OSError as error:
+                    raise InfrastructureError(f"cannot keep layers in {folder}: {error.strerror}") from error
+            return self._cache
+
+
+def _furnish(sandbox: Sandbox, starting: Mapping[str, TaskFiles]) -> None:
+    for folder, content in {"/logs": _LOG_FOLDERS, **starting}.items():
+        sandbox.put(content, folder)
+
+
+def _is_writable(folder: Path) -> bool:
+    nearest = next(path for path in (folder / "busy", folder, *folder.absolute().parents) if path.exists())
+    return os.access(nearest, os.W_OK)

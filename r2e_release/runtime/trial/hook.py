@@ -1,0 +1,66 @@
+"""A task's pre-agent hook, and the check of what it checked out."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from r2e_release.runtime.errors import InfrastructureError, TaskError
+from r2e_release.runtime.route import HOOK, Route
+from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.runtime.trial.disk import require_room
+from r2e_release.runtime.trial.logs import bounded, last_line
+
+_GIT_SECONDS = 300.0
+
+
+def run_hook(sandbox: Sandbox, route: Route, scratch: Path, cancel: threading.Event | None) -> str:
+    """Run the hook as root, confirm the checkout, and return the log."""
+    seconds = route.task.settings.environment.build_timeout_sec
+    result = sandbox.exec(
+        f'exec "${{BASH:-sh}}" /{HOOK}', timeout=None if cancel else seconds, merge_output=True, cancel=cancel
+    )
+    if cancel and cancel.is_set():
+        raise InfrastructureError(f"stopped while {HOOK} ran")
+    log = bounded(result.stdout)
+    require_room(scratch, log)  # also after a success: hooks ignore the errors of installs
+    if result.timed_out:
+        raise TaskError("timeout", f"{HOOK} did not finish in {seconds:g} s", log=log)
+    if result.status != 0:
+        raise TaskError(
+            "setup-failed", f"{HOOK} exited with status {result.status}: {last_line(log)}", log=log
+        )
+    confirm_checkout(sandbox, route, log)
+    return log
+
+
+def confirm_checkout(sandbox: Sandbox, route: Route, log: str = "") -> None:
+    """No trial counts on an empty folder or on another commit."""
+    wanted, checkout = route.task.base_commit, route.task.checkout
+    if not (wanted and checkout):
+        return
+    # Naming the repository outright keeps git from finding one further up, and from asking who owns it.
+    command = ["git", f"--git-dir={checkout}/.git", "rev-parse", "--verify", "HEAD^{commit}"]
+    result = sandbox.exec(command, cwd="/", user="root", timeout=_GIT_SECONDS)
+    head = result.stdout.decode(errors="replace").strip()
+    if result.status != 0:
+        detail = f"{checkout} is no checkout of {wanted}: {last_line(bounded(result.stderr))}"
+        raise TaskError("setup-failed", detail, log=log)
+    if not head.startswith(wanted.lower()):
+        raise TaskError("setup-failed", f"{checkout} is at {head}, not at the base commit {wanted}", log=log)
+
+
+def inputs_digest(starting: Mapping[str, TaskFiles]) -> list[tuple[str, str, str, bool, str]]:
+    """The files that a hook can read, for a layer's key. Of a mode only the run bit survives a umask."""
+    return [
+        (folder, path, file.kind, file.kind == "file" and bool(file.mode & 0o100), _sha256(file.data))
+        for folder, files in sorted(starting.items())
+        for path, file in sorted(files.items())
+    ]
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,20 @@
+"""The logs that a trial keeps."""
+
+from __future__ import annotations
+
+#: Bytes kept of each of a trial's logs: a quarter from its start, and the rest from its end.
+LOG_LIMIT = 64 * 1024
+
+
+def bounded(data: bytes, limit: int = LOG_LIMIT) -> str:
+    """`data` as text. Past `limit`, a note stands in for its middle."""
+    if len(data) > limit:
+        head, tail = data[: limit // 4], data[limit // 4 - limit :]
+        data = head + b"\n[... the middle of this log is left out ...]\n" + tail
+    return data.decode(errors="replace")
+
+
+def last_line(log: str) -> str:
+    """What a failed command said last, short enough for a decision's detail."""
+    lines = log.strip().splitlines()
+    return lines[-1].strip()[-300:] if lines else "it printed nothing"

@@ -1,0 +1,188 @@
+"""The agent's sandbox of one trial, and what Harbor does in it for each step."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+
+from r2e_release.runtime.errors import TaskError
+from r2e_release.runtime.route import Route
+from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.settings import Environment, Step
+from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.runtime.trial import artifacts, inputs, variables
+from r2e_release.runtime.trial.containers import Containers, Online
+from r2e_release.runtime.trial.disk import require_room
+from r2e_release.runtime.trial.healthcheck import wait_until_healthy
+from r2e_release.runtime.trial.inputs import AGENT_LOGS, SOLUTION, TESTS, VERIFIER_LOGS
+from r2e_release.runtime.trial.layers import Layer
+from r2e_release.runtime.trial.logs import bounded, last_line
+from r2e_release.runtime.trial.rewards import REWARD_LIMIT, parse_rewards
+
+_REWARD_FILES = ("reward.json", "reward.txt")  # the first one wins
+
+
+class Session:
+    """A started trial. For each step call `begin`, then `solve` or act on `sandbox`, then `verify`.
+
+    What is the task's fault raises `TaskError`, whose reason is the trial's outcome.
+    """
+
+    sandbox: Sandbox
+
+    def __init__(self, containers: Containers, route: Route, files: TaskFiles, online: Online | None) -> None:
+        self.route = route
+        self.files = files
+        self.phases: dict[str, float] = {}
+        self.logs: dict[str, str] = {}
+        self._containers = containers
+        self._online = online
+        self._held = contextlib.ExitStack()
+        self._graded_here = False
+
+    @property
+    def setup_log(self) -> str:
+        return self.logs.get("setup", "")
+
+    def start(self, layer: Layer | None = None) -> None:
+        """Start the agent's sandbox on `layer`, or on the task's own, which is prepared if missing."""
+        route, files, containers = self.route, self.files, self._containers
+        environment = route.task.settings.environment
+        with self.timing("setup"):
+            layer = layer or self._held.enter_context(containers.layer(route, files, online=self._online))
+            self._layer = layer
+            self.log("setup", layer.log if layer else "")
+        with self.timing("start"):
+            spec = containers.spec(route, environment, self._online)
+            self.sandbox = self._held.enter_context(containers.start(route, files, spec, layer))
+            wait_until_healthy(self.sandbox, environment.healthcheck)
+
+    def begin(self, step: Step) -> None:
+        """Clear what the last step left, and set up a named step."""
+        if step.name is None:
+            return
+        with self.timing("setup"):
+            graded, self._graded_here = self._graded_here, False
+            artifacts.empty_folders(self.sandbox, AGENT_LOGS, *((VERIFIER_LOGS, TESTS) if graded else ()))
+            files = inputs.step_workdir_of(self.files, step)
+            workdir = inputs.workdir_of(self.route, self.route.task.settings.environment)
+            if files:
+                self.sandbox.put(files, workdir)
+            if "setup.sh" in files:
+                self._set_up(step, f"{workdir.rstrip('/')}/setup.sh")
+            wait_until_healthy(self.sandbox, step.healthcheck, step.agent_user)
+
+    def solve(self, step: Step) -> None:
+        """Run the reference solution. Its exit status does not matter; its timeout raises."""
+        env = {
+            "DEBIAN_FRONTEND": "noninteractive",
+            **variables.resolve(self.route.task.settings.solution_env),
+        }
+        self.sandbox.put(inputs.solution_of(self.files, step), SOLUTION)
+        command = f"({SOLUTION}/solve.sh) > {AGENT_LOGS}/oracle.txt 2>&1"
+        result = self.sandbox.exec(command, env=env, user=step.agent_user, timeout=step.agent_timeout_sec)
+        self._keep_output("agent", step, self.sandbox, f"{AGENT_LOGS}/oracle.txt", result.stderr)
+        if result.timed_out:
+            raise TaskError("timeout", f"solve.sh{_of(step)} did not finish in {step.agent_timeout_sec:g} s")
+        if result.status != 0:
+            self.log("agent", f"[solve.sh exited with status {result.status}]\n")
+
+    def verify(self, step: Step) -> dict[str, float]:
+        """Grade the sandbox as it stands, and return the step's rewards."""
+        with self.timing("verify"):
+            for hook in step.verifier.collect:
+                self.sandbox.exec(hook.command, user=hook.user, timeout=int(hook.timeout_sec) or None)
+            if step.verifier.environment:
+                with self._separate(step, step.verifier.environment) as sandbox:
+                    return self._grade(sandbox, step)
+            if step.name is not None:
+                artifacts.empty_folders(self.sandbox, VERIFIER_LOGS, TESTS)
+                self._graded_here = True
+            return self._grade(self.sandbox, step)
+
+    def log(self, name: str, text: str) -> None:
+        """Add to one of the trial's logs: setup, agent or verifier."""
+        if text:
+            self.logs[name] = bounded((self.logs.get(name, "") + text).encode(errors="replace"))
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.phases[phase] = round(self.phases.get(phase, 0.0) + time.perf_counter() - began, 4)
+
+    def close(self) -> None:
+        with self.timing("stop"):
+            self._held.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _set_up(self, step: Step, script: str) -> None:
+        # Harbor would wait for ever, which a build must not.
+        seconds = self.route.task.settings.environment.build_timeout_sec
+        command = f"bash {shlex.quote(script)}"
+        result = self.sandbox.exec(command, user=step.agent_user, timeout=seconds, merge_output=True)
+        output = bounded(result.stdout)
+        self.log("setup", _heading(step) + output)
+        require_room(self._containers.site.scratch, output)
+        if result.timed_out:
+            raise TaskError("timeout", f"setup.sh{_of(step)} did not finish in {seconds:g} s")
+        if result.status != 0:
+            detail = f"setup.sh{_of(step)} exited with status {result.status}: {last_line(output)}"
+            raise TaskError("setup-failed", detail)
+
+    @contextlib.contextmanager
+    def _separate(self, step: Step, environment: Environment) -> Iterator[Sandbox]:
+        """A fresh sandbox with the agent's artifacts. One of the agent's own image starts on its layer."""
+        route, containers, dedicated = self.route, self._containers, step.verifier.bundled_tests
+        spec = containers.spec(route, environment, self._online)
+        with containers.site.temporary() as folder:
+            found = artifacts.collect(self.sandbox, step.artifacts, folder)
+            layer = None if dedicated else self._layer
+            with containers.start(route, self.files, spec, layer, dedicated=dedicated) as sandbox:
+                artifacts.empty_folders(sandbox, VERIFIER_LOGS)
+                artifacts.deliver(sandbox, found)
+                yield sandbox
+
+    def _grade(self, sandbox: Sandbox, step: Step) -> dict[str, float]:
+        verifier = step.verifier
+        env: Mapping[str, str] = variables.resolve(verifier.env)
+        before = "rm -f -- " + " ".join(f"{VERIFIER_LOGS}/{name}" for name in _REWARD_FILES) + " || exit; "
+        if verifier.bundled_tests:
+            before += f"chmod +x {TESTS}/test.sh; "
+        else:
+            sandbox.put(inputs.tests_of(self.files, step), TESTS)
+        output = f"{VERIFIER_LOGS}/test-stdout.txt"
+        command = f"{before}({TESTS}/test.sh) > {output} 2>&1"
+        result = sandbox.exec(command, env=env, user=verifier.user, timeout=verifier.timeout_sec)
+        log = self._keep_output("verifier", step, sandbox, output, result.stderr)
+        if result.timed_out:
+            raise TaskError("timeout", f"test.sh{_of(step)} did not finish in {verifier.timeout_sec:g} s")
+        for name in _REWARD_FILES:
+            data = sandbox.read_file(f"{VERIFIER_LOGS}/{name}", REWARD_LIMIT + 1)
+            if data is not None:
+                return parse_rewards(name, data)
+        ending = f"exited with status {result.status} and wrote no reward: {last_line(log)}"
+        raise TaskError("no-reward", f"test.sh{_of(step)} {ending}")
+
+    def _keep_output(self, name: str, step: Step, sandbox: Sandbox, path: str, complaint: bytes) -> str:
+        output = bounded(complaint + (sandbox.read_file(path) or b""))
+        self.log(name, _heading(step) + output)
+        require_room(self._containers.site.scratch, output)
+        return output
+
+
+def _of(step: Step) -> str:
+    return f" of step {step.name}" if step.name else ""
+
+
+def _heading(step: Step) -> str:
+    return f"[step {step.name}]\n" if step.name else ""
