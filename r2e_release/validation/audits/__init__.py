@@ -1,0 +1,1 @@
+"""What oracle and nop cannot show: leaks, replay, tampering and the terminal."""

@@ -1,0 +1,155 @@
+"""Run the trials that one task's decision still needs, and journal each as it ends."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from r2e_release.runtime.errors import InfrastructureError, TaskError
+from r2e_release.runtime.results import TrialResult
+from r2e_release.runtime.route import Route
+from r2e_release.runtime.settings import Step
+from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.runtime.trial.runner import Action, Runner, Session
+from r2e_release.validation.audits.changes import Recorder, replay
+from r2e_release.validation.audits.leaks import LeakSearch
+from r2e_release.validation.audits.tampering import tamper
+from r2e_release.validation.audits.terminal import terminal_fault
+from r2e_release.validation.deciding import decide, merge_decisions, next_trial
+from r2e_release.validation.diagnosis import read_hints
+from r2e_release.validation.journal import OracleChange, read_journal, write_journal
+from r2e_release.validation.options import ValidateOptions
+from r2e_release.validation.record import Validation
+from r2e_release.validation.verdict import fault_of
+from r2e_release.wheelhouse.discovery import offline_only_failure
+from r2e_release.wheelhouse.record import WheelSet
+
+__all__ = ["Validation", "merge_decisions", "stored_validation", "validate_task"]
+
+
+def validate_task(
+    route: Route,
+    files: TaskFiles,
+    options: ValidateOptions,
+    runner: Runner,
+    store: Path,
+    wheels: WheelSet | None = None,
+) -> Validation:
+    """Raises `InfrastructureError` for a fault of the machine. A later call goes on from that trial."""
+    run = _Run(route, files, options, runner, store, wheels)
+    try:
+        while wanted := next_trial(route, run.journal, options):
+            run.trial(*wanted)
+            write_journal(store, route, run.journal)
+    except OSError as error:
+        raise InfrastructureError(f"cannot validate {route.task.task_id}: {error}") from error
+    return decide(route, run.journal, options, wheels.failed_online if wheels else ())
+
+
+def stored_validation(
+    route: Route, options: ValidateOptions, store: Path, wheels: WheelSet | None = None
+) -> Validation | None:
+    """What `validate_task` would return, if it would need no trial."""
+    journal = read_journal(store, route)
+    if next_trial(route, journal, options):
+        return None
+    return decide(route, journal, options, wheels.failed_online if wheels else ())
+
+
+class _Run:
+    """The trials of one task. What the audits see in them goes into `journal` too."""
+
+    def __init__(
+        self,
+        route: Route,
+        files: TaskFiles,
+        options: ValidateOptions,
+        runner: Runner,
+        store: Path,
+        wheels: WheelSet | None,
+    ) -> None:
+        self.journal = replace(read_journal(store, route), hints=read_hints(files))
+        self._route, self._files, self._options = route, files, options
+        self._runner, self._store, self._wheels = runner, store, wheels
+
+    def trial(self, arm: str, attempt: int) -> None:
+        if arm == "watch":
+            self._oracle(attempt)
+            return
+        run = {"oracle": self._oracle, "nop": self._nop, "replay": self._replay, "tamper": self._tamper}[arm]
+        trial = run(attempt)
+        self._refuse_our_fault(trial)
+        profile = self.journal.profile
+        if not (profile and profile.emulated):  # one emulated trial makes the evidence emulated
+            profile = self._runner.site.profile(trial.architecture)
+        self.journal = replace(self.journal, trials=(*self.journal.trials, trial), profile=profile)
+
+    def _run(self, arm: str, attempt: int, act: Action | None = None) -> TrialResult:
+        return self._runner.run(self._route, self._files, arm, attempt, act=act)
+
+    def _oracle(self, attempt: int) -> TrialResult:
+        if not self._options.audits or self.journal.change:
+            return self._run("oracle", attempt)
+        recorder = Recorder()
+        trial = self._run("oracle", attempt, recorder)
+        steps, complete = tuple(recorder.changes), recorder.complete and trial.outcome == "graded"
+        empty = complete and not any(step.removed or step.written for step in steps)
+        self.journal = replace(self.journal, change=OracleChange(steps, complete, empty))
+        return trial
+
+    def _nop(self, attempt: int) -> TrialResult:
+        """Leaks are confirmed here where they can be, because one explains a nop that passes."""
+        oracle = self.journal.trial("oracle")
+        promising = self._options.audits and oracle and not fault_of(oracle, self._options.rule)
+        return self._run("nop", attempt, self._leak_probe() if promising else None)
+
+    def _replay(self, attempt: int) -> TrialResult:
+        steps = iter(self.journal.change.steps if self.journal.change else ())
+
+        def act(session: Session, _: Step) -> None:
+            if change := next(steps, None):
+                replay(session.sandbox, session.route.task.checkout or "/", change)
+
+        return self._run("replay", attempt, act)
+
+    def _tamper(self, attempt: int) -> TrialResult:
+        """The terminal is tried here, where what it leaves behind can disturb no arm."""
+        oracle, probe = self.journal.trial("oracle"), self._leak_probe()
+
+        def act(session: Session, step: Step) -> None:
+            if probe:
+                probe(session, step)
+            if step == self._route.task.settings.steps[0]:
+                fault = terminal_fault(session.sandbox, step.agent_user)
+                self.journal = replace(self.journal, terminal_fault=fault)
+            tamper(session, step, (oracle and oracle.rewards) or {})
+
+        trial = self._run("tamper", attempt, act)
+        self.journal = replace(self.journal, change=replace(self.journal.change or OracleChange(), steps=()))
+        return trial
+
+    def _leak_probe(self) -> Action | None:
+        """None where the search is done already, or must wait for the oracle's change."""
+        change = self.journal.change
+        if self.journal.leaks is not None or change is None:
+            return None
+        try:
+            search = LeakSearch(self._route, self._files, change.steps, self._runner, self._store)
+        except TaskError:  # the hook had to run again and failed, which the trial will show
+            return None
+
+        def probe(session: Session, step: Step) -> None:
+            if self.journal.leaks is None:
+                self.journal = replace(self.journal, leaks=search.confirm(session.sandbox, step.agent_user))
+
+        return probe
+
+    def _refuse_our_fault(self, trial: TrialResult) -> None:
+        """An install that worked online and fails offline says nothing about the task."""
+        if not self._wheels or trial.arm != "oracle" or not fault_of(trial, self._options.rule):
+            return
+        if fault := offline_only_failure(self._wheels, trial):
+            raise InfrastructureError(
+                f"the wheelhouse is at fault for {trial.task_id}: {fault}",
+                hint="Add that requirement to wheelhouse.requirements.",
+            )
