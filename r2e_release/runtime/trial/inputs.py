@@ -9,6 +9,7 @@ from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.route import Route
 from r2e_release.runtime.settings import Environment, Step
 from r2e_release.runtime.taskfiles import TaskFile, TaskFiles, subtree
+from r2e_release.runtime.trial.ignoring import without_ignored
 
 SETUP_FILES = "/setup_files"
 SOLUTION = "/solution"
@@ -17,7 +18,7 @@ AGENT_LOGS = "/logs/agent"
 VERIFIER_LOGS = "/logs/verifier"
 ARTIFACTS = "/logs/artifacts"
 
-_DEFINITIONS = ("Dockerfile", "docker-compose.yaml")
+DEFINITIONS = ("Dockerfile", "docker-compose.yaml")
 
 
 def workdir_of(route: Route, environment: Environment) -> str:
@@ -35,7 +36,7 @@ def starting_files(route: Route, files: TaskFiles) -> dict[str, TaskFiles]:
     environment = route.task.settings.environment
     found: dict[str, TaskFiles] = {SETUP_FILES: subtree(files, "setup_files")}
     loose = subtree(files, environment.context)
-    if environment.docker_image and not any(name in loose for name in _DEFINITIONS):
+    if environment.docker_image and not any(name in loose for name in DEFINITIONS):
         found[workdir_of(route, environment)] = loose
     return {folder: content for folder, content in found.items() if content}
 
@@ -43,13 +44,14 @@ def starting_files(route: Route, files: TaskFiles) -> dict[str, TaskFiles]:
 def solution_of(files: TaskFiles, step: Step) -> TaskFiles:
     """A step's own solution replaces the task's."""
     own = subtree(files, f"steps/{step.name}/solution") if step.name else {}
-    return _runnable(own or subtree(files, "solution"), "solve.sh", "setup-failed")
+    return _runnable(without_ignored(own or subtree(files, "solution")), "solve.sh", "setup-failed")
 
 
 def tests_of(files: TaskFiles, step: Step) -> TaskFiles:
     """A step's own tests lie over the task's."""
-    own = subtree(files, f"steps/{step.name}/tests") if step.name else {}
-    return _runnable({**subtree(files, "tests"), **own}, "test.sh", "no-reward")
+    shared = without_ignored(subtree(files, "tests"))
+    own = without_ignored(subtree(files, f"steps/{step.name}/tests")) if step.name else {}
+    return _runnable({**shared, **own}, "test.sh", "no-reward")
 
 
 def step_workdir_of(files: TaskFiles, step: Step) -> TaskFiles:

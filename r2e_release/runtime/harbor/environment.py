@@ -1,0 +1,241 @@
+"""Harbor's interface to a container, on the sandbox that validated the release."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
+from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
+from harbor.models.task.config import NetworkMode, NetworkPolicy
+from harbor.models.trial.config import ResourceMode
+
+from r2e_release.runtime.errors import MachineError, ReleaseError, TaskError
+from r2e_release.runtime.harbor import starting
+from r2e_release.runtime.harbor.faults import RuntimeRequestError, TrialState, state_of
+from r2e_release.runtime.harbor.options import ApptainerOptions
+from r2e_release.runtime.harbor.routing import check_machine
+from r2e_release.runtime.harbor.threads import in_thread
+from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.spec import Mount
+from r2e_release.runtime.settings import Environment
+from r2e_release.runtime.trial.disk import require_room
+from r2e_release.runtime.trial.inputs import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS
+
+T = TypeVar("T")
+
+#: The status of a command that ran out of time, as coreutils' `timeout` gives it.
+TIMED_OUT = 124
+
+
+class ApptainerEnvironment(BaseEnvironment):
+    """Runs the tasks of a materialized release: rootless, offline by default, with no server."""
+
+    options_model = ApptainerOptions
+    options: ApptainerOptions
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._refusal: Exception | None = None
+        self._held = contextlib.ExitStack()
+        self._started: starting.Started | None = None
+        self._trial = TrialState()
+        self._online = False
+        super().__init__(*args, **kwargs)
+
+    @staticmethod
+    def type() -> str:
+        return "apptainer"
+
+    @classmethod
+    def preflight(cls, kwargs: dict[str, Any] | None = None) -> None:
+        try:
+            check_machine(cls._parse_options_model(ApptainerOptions, kwargs))
+        except ReleaseError as error:
+            raise ValueError(str(error)) from None  # which Harbor prints without a traceback
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        # Offline is within every policy and every change of policy, so each can be accepted.
+        policies = [name for name in EnvironmentCapabilities.model_fields if "network" in name]
+        return EnvironmentCapabilities(disable_internet=True, mounted=True, **dict.fromkeys(policies, True))
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True, fractional_cpus=True)
+
+    async def start(self, force_build: bool) -> None:
+        """`force_build` changes nothing: a release's images are built."""
+        if self._started:
+            return
+        self._trial = state_of(self.context_id)
+        self._trial.check()
+        try:
+            if self._refusal:
+                raise self._refusal
+            self._online = self._may_go_online()
+            request = self._request()
+            self._started = await in_thread(
+                lambda cancel: self._held.enter_context(starting.start(request, self._trial, cancel))
+            )
+        except Exception as error:
+            self._keep_setup_log(error.log if isinstance(error, TaskError) else "")
+            raise SandboxBuildFailedError(f"{self.environment_name}: {error}") from error
+        except BaseException:
+            await in_thread(lambda _: self._held.close())
+            raise
+        self._keep_setup_log(self._started.setup_log)
+        others = set(self._mount_targets(writable_only=True)) - {AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS}
+        await self.ensure_dirs(sorted(others - {mount["target"] for mount in self._host_mounts}))
+
+    async def stop(self, delete: bool) -> None:
+        """Always deletes. Raises a fault that was swallowed, since Harbor records what `stop` raises."""
+        was_running, self._started = self._started, None
+        try:
+            await in_thread(lambda _: self._held.close())
+        except Exception as error:
+            raise RuntimeRequestError(f"the sandbox did not stop: {error}") from error
+        if was_running:
+            self._trial.check()
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        name, merged = self._resolve_user(user), self._merge_env(env)
+        result = await self._call(
+            lambda sandbox, cancel: sandbox.exec(
+                command,
+                cwd=cwd,
+                env=merged,
+                user=None if name is None else str(name),
+                timeout=timeout_sec or None,
+                cancel=cancel,
+            )
+        )
+        stdout, stderr = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
+        if result.timed_out:
+            stderr += f"\nCommand timed out after {timeout_sec} seconds\n"
+        if callback := self._output_callback():
+            if stdout:
+                await callback(stdout, "stdout")
+            if stderr:
+                await callback(stderr, "stderr")
+        status = TIMED_OUT if result.timed_out else result.status
+        return ExecResult(stdout=stdout, stderr=stderr, return_code=status)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        source = Path(source_path).resolve(strict=True)
+        await self._call(lambda sandbox, _: sandbox.upload(source, str(target_path)))
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        await self.upload_file(source_dir, target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self._call(lambda sandbox, _: sandbox.download(str(source_path), Path(target_path)))
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.download_file(source_dir, target_dir)
+
+    async def _call(self, work: Callable[[Sandbox, threading.Event], T]) -> T:
+        self._trial.check()
+        started = self._started
+        if started is None:
+            raise RuntimeRequestError("the sandbox is not running")
+
+        def guarded(cancel: threading.Event) -> T:
+            # The fault is noted here, where a cancellation cannot hide it.
+            try:
+                result = work(started.sandbox, cancel)
+                require_room(started.scratch)
+            except MachineError as error:
+                if self._started is started:
+                    self._trial.fault = str(error)
+                raise RuntimeRequestError(str(error)) from error
+            return result
+
+        return await in_thread(guarded)
+
+    def _request(self) -> starting.Request:
+        config = self.task_env_config
+        modes = {"cpus": self._cpu_resource_mode, "memory": self._memory_resource_mode}
+        return starting.Request(
+            environment_dir=Path(self.environment_dir),
+            options=self.options,
+            environment=Environment(
+                docker_image=config.docker_image,
+                workdir=config.workdir,
+                env=dict(config.env),
+                cpus=self._effective_cpus,
+                memory_mb=self._effective_memory_mb,
+            ),
+            dedicated=not self._enable_environment_dir_upload,
+            online=self._online,
+            env=dict(self._persistent_env),
+            mounts=tuple(_bind(dict(mount)) for mount in self._host_mounts),
+            required_limits=tuple(name for name, mode in modes.items() if mode == ResourceMode.LIMIT),
+            logger=self.logger,
+        )
+
+    def _may_go_online(self) -> bool:
+        if self.options.network != "host":
+            return False
+        policies = (self._network_policy, *self._phase_network_policies)
+        if all(policy.network_mode == NetworkMode.PUBLIC for policy in policies):
+            return True
+        self.logger.warning("%s restricts its network, so it stays offline", self.environment_name)
+        return False
+
+    def _keep_setup_log(self, log: str) -> None:
+        if log:
+            with contextlib.suppress(OSError):
+                (self.trial_paths.trial_dir / "setup.txt").write_text(log, encoding="utf-8")
+
+    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        if network_policy.network_mode != NetworkMode.PUBLIC and self._online:
+            self._trial.fault = "a sandbox on the host's network cannot be restricted after its start"
+            self._trial.check()
+
+    # What a constructor raises ends the whole job, so one task's refusal waits for its `start`.
+
+    @contextlib.contextmanager
+    def _deferred(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            self._refusal = self._refusal or error
+
+    def _validate_definition(self) -> None:
+        """The route is looked up at the start."""
+
+    def _maybe_resolve_task_env(self) -> None:
+        with self._deferred():
+            super()._maybe_resolve_task_env()  # type: ignore[no-untyped-call]
+
+    def _validate_resource_mode_support(self) -> None:
+        with self._deferred():
+            super()._validate_resource_mode_support()
+
+    def _validate_gpu_support(self) -> None:
+        with self._deferred():
+            super()._validate_gpu_support()  # type: ignore[no-untyped-call]
+
+    def _validate_tpu_support(self) -> None:
+        with self._deferred():
+            super()._validate_tpu_support()  # type: ignore[no-untyped-call]
+
+    def _validate_windows_support(self) -> None:
+        with self._deferred():
+            super()._validate_windows_support()  # type: ignore[no-untyped-call]
+
+
+def _bind(mount: dict[str, Any]) -> Mount:
+    if mount["type"] != "bind":
+        raise ValueError(f"only bind mounts are supported, and {mount['target']} is a {mount['type']}")
+    return Mount(Path(mount["source"]).absolute(), mount["target"], writable=not mount.get("read_only"))
