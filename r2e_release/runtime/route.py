@@ -41,6 +41,7 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict)
     workdir: str = "/"
     user: Optional[str] = None
+    entrypoint: tuple[str, ...] = ()  # under Docker, Harbor's idle command is started through it
 
 
 @dataclass(frozen=True)

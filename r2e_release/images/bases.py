@@ -1,0 +1,140 @@
+"""Resolve a base image to a pin, and bring its layers into the store. Neither needs user namespaces."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from r2e_release.images import faults
+from r2e_release.images.once import turn_at
+from r2e_release.images.options import ImageOptions
+from r2e_release.images.origins import local, oci
+from r2e_release.images.origins.http import Unreachable
+from r2e_release.images.origins.references import Reference, parse_reference, split_platform
+from r2e_release.images.origins.registry import Repository
+from r2e_release.images.pins import BasePin, blob_path
+from r2e_release.runtime.errors import InputError, TaskError
+from r2e_release.runtime.files import publishing
+
+
+def resolve_base(reference: str, architecture: str, options: ImageOptions, store: Path) -> BasePin:
+    """Ask the registry, or hash the file that `images.bases` names.
+
+    Raises `TaskError` for an image that doesn't exist, and `InputError` for a bad entry of `images.bases`.
+    """
+    name, architecture = split_platform(reference, architecture)
+    origin = base_origin(name, architecture, options)
+    with _blaming(name, options):
+        if isinstance(origin, Path):
+            return local.pin_file(origin, reference, architecture)
+        return _pin_image(origin, reference, architecture, options)
+
+
+def repin_base(pin: BasePin, architecture: str, options: ImageOptions, store: Path) -> BasePin:
+    """The same base for another architecture: out of the same index, wherever its tag has moved since."""
+    name, architecture = split_platform(pin.reference, architecture)
+    if not (pin.repository and pin.index_digest) or isinstance(
+        base_origin(name, architecture, options), Path
+    ):
+        return resolve_base(pin.reference, architecture, options, store)
+    with _blaming(name, options):
+        origin = parse_reference(f"{pin.repository}@{pin.index_digest}")
+        return _pin_image(origin, pin.reference, architecture, options)
+
+
+def fetch_base(pin: BasePin, options: ImageOptions, store: Path) -> None:
+    """Get the layers that the store lacks. Bases that share a layer share its download."""
+    name = split_platform(pin.reference, pin.architecture)[0]
+    if not missing_layers(pin, store):
+        return
+    with _blaming(name, options), faults.machine_errors():
+        if pin.repository:
+            repository = Repository(pin.repository, options)
+            for digest in pin.layers:
+                path = blob_path(store, digest)
+                with turn_at(path):
+                    if not path.exists():
+                        with publishing(path) as private:
+                            repository.save(digest, private)
+            return
+        origin = base_origin(name, pin.architecture, options)
+        if not isinstance(origin, Path):
+            raise InputError(
+                f"the lock pins {name} to a file with the digest {pin.digest}",
+                hint="Name that file under images.bases, or delete the lock.",
+            )
+        with turn_at(blob_path(store, pin.digest)):
+            if missing := missing_layers(pin, store):
+                local.copy_blobs(origin, pin, missing, store)
+
+
+def missing_layers(pin: BasePin, store: Path) -> list[str]:
+    return [digest for digest in pin.layers if not blob_path(store, digest).exists()]
+
+
+def base_origin(name: str, architecture: str, options: ImageOptions) -> Path | Reference:
+    """Where the image `name` comes from, after `images.bases`."""
+    text = _replacement(name, options) or name
+    if text.startswith("/"):
+        path = Path(text.replace("{arch}", architecture))
+        if not path.is_file():
+            raise InputError(
+                f"images.bases: {name}: {path} is not a file",
+                hint="Name an OCI archive, a SIF or a root filesystem tar.",
+            )
+        return path
+    try:
+        return parse_reference(text.removeprefix("docker://"))
+    except ValueError as error:
+        raise InputError(f"images.bases: {name}: {error}", hint="Start a file's path with ./ or /.") from None
+
+
+def _replacement(name: str, options: ImageOptions) -> str | None:
+    """`python:3.9` and `docker.io/library/python:3.9` find each other's entry."""
+    if name in options.bases:
+        return options.bases[name]
+    for key, value in options.bases.items():
+        with contextlib.suppress(ValueError):
+            if parse_reference(key) == parse_reference(name):
+                return value
+    return None
+
+
+def _pin_image(origin: Reference, reference: str, architecture: str, options: ImageOptions) -> BasePin:
+    repository = Repository(origin.repository, options)
+    try:
+        data = repository.manifest(origin.version)
+    except Unreachable as error:
+        if faults.host_is_gone(origin.registry):
+            raise oci.BadImage(f"there is no host {origin.registry}") from None
+        error.hint += " A file under images.bases needs no registry."
+        raise
+    if origin.version.startswith("sha256:"):
+        oci.checked(data, origin.version)
+    found = oci.read_contents(repository, data, architecture)
+    return BasePin(
+        reference=reference,
+        architecture=architecture,
+        kind="registry",
+        digest=found.digest,
+        layers=found.layers,
+        config=found.config,
+        repository=origin.repository,
+        index_digest=oci.digest_of(data),
+    )
+
+
+@contextlib.contextmanager
+def _blaming(name: str, options: ImageOptions) -> Iterator[None]:
+    """A bad image is the user's fault where the configuration chose it, and else the task's."""
+    replacement = _replacement(name, options)
+    try:
+        yield
+    except (oci.BadImage, PermissionError) as error:
+        if replacement:
+            raise InputError(
+                f"images.bases: {name}: cannot use {replacement}: {error}",
+                hint="Correct that entry. After replacing a file on purpose, delete the lock.",
+            ) from None
+        raise TaskError(getattr(error, "reason", "image-build-failed"), f"the base {name}: {error}") from None

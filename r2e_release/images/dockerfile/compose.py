@@ -1,0 +1,213 @@
+"""A compose file that only describes the one main container."""
+
+from __future__ import annotations
+
+import dataclasses
+import posixpath
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import yaml
+
+from r2e_release.images.dockerfile.context import find_file
+from r2e_release.images.dockerfile.syntax import Instruction, literal
+from r2e_release.runtime.errors import TaskError
+from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.runtime.text import decode
+
+_IDLE_COMMAND = re.compile(
+    r"((/usr)?(/bin/)?(ba)?sh -l?c )?(exec )?(sleep (infinity|inf|\d{4,})|tail -f /dev/null)|(/bin/)?(ba)?sh|"
+)
+_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-?+])([^}]*))?\})")
+#: Keys that only tell Docker how to manage the container.
+_MANAGEMENT = {"container_name", "pull_policy", "tty", "stdin_open", "init", "restart", "labels", "logging"}
+_MANAGEMENT |= {"stop_grace_period", "stop_signal", "expose"}
+_LIMITS = {"deploy", "cpus", "mem_limit", "memswap_limit", "mem_reservation", "shm_size", "ulimits"}
+_NETWORK = {"network_mode", "networks", "ports", "dns", "hostname"}
+#: What Harbor gives a compose file for the container's side of its log folders.
+_HARBOR_VARIABLES = {
+    "ENV_VERIFIER_LOGS_PATH": "/logs/verifier",
+    "ENV_AGENT_LOGS_PATH": "/logs/agent",
+    "ENV_ARTIFACTS_PATH": "/logs/artifacts",
+}
+
+
+@dataclass(frozen=True)
+class Service:
+    context: str
+    dockerfile: str
+    inline: str | None = None
+    image: Instruction | None = None  # a FROM, for a service with nothing to build
+    args: Mapping[str, str] = field(default_factory=dict)
+    target: str | None = None
+    overrides: tuple[Instruction, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def read_service(files: TaskFiles, folder: str) -> Service | None:
+    """The `main` service of the folder's docker-compose.yaml, the only name that Harbor reads."""
+    path = f"{folder}/docker-compose.yaml"
+    file = find_file(files, path)
+    if file is None:
+        return None
+    try:
+        document = yaml.compose(decode(file.data), Loader=yaml.SafeLoader)
+        return _Reader(files, folder, path).read(document)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or "not valid YAML"
+        raise TaskError("invalid-task", f"{path}:{mark.line + 1 if mark else 1}: {problem}") from None
+
+
+class _Reader:
+    """Works on YAML nodes, which know their line and keep `1.10` and `yes` as they were typed."""
+
+    def __init__(self, files: TaskFiles, folder: str, path: str) -> None:
+        self.files, self.folder, self.path = files, folder, path
+        self.service = Service(context=folder, dockerfile=f"{folder}/Dockerfile")
+
+    def read(self, document: yaml.Node | None) -> Service:
+        top = self.mapping(document)
+        if "include" in top:
+            raise self.error(top["include"][0], "include is not supported")
+        services = self.mapping(top["services"][1]) if "services" in top else {}
+        for name, (key, _) in services.items():
+            if name != "main":
+                raise self.error(key, f"a second service, {name}: only the main container can run")
+        keys = self.mapping(services["main"][1]) if services else {}
+        for name in sorted(keys, key=lambda name: name != "env_file"):  # `environment` wins over it
+            self.read_key(name, *keys[name])
+        return self.service
+
+    def read_key(self, name: str, key: yaml.Node, value: yaml.Node) -> None:
+        where = self.where(key)
+        if name == "build":
+            self.read_build(value)
+        elif name == "image":
+            if image := self.text(value):
+                self.service = dataclasses.replace(self.service, image=literal(where, "FROM", image))
+        elif name in ("environment", "env_file"):
+            pairs = self.pairs(value) if name == "environment" else self.env_files(value)
+            self.override(*(literal(where, "ENV", *pair) for pair in pairs.items()))
+        elif name in ("working_dir", "user"):
+            self.override(literal(where, "USER" if name == "user" else "WORKDIR", self.text(value)))
+        elif name == "entrypoint":
+            self.override(Instruction(where, "ENTRYPOINT", self.words(value), json=True))
+        elif name == "command":
+            if not _IDLE_COMMAND.fullmatch(" ".join(self.words(value))):
+                raise self.error(key, "a command that does more than wait; start it from an ENTRYPOINT")
+        elif name == "volumes":
+            for volume in self.items(value):
+                self.check_volume(volume)
+        elif name in _LIMITS | _NETWORK | {"platform", "healthcheck"}:
+            self.note(f"{where}: {name} has no effect; task.toml and the site decide that")
+        elif name not in _MANAGEMENT and not name.startswith("x-"):
+            raise self.error(key, f"{name} is not supported")
+
+    def read_build(self, node: yaml.Node) -> None:
+        keys = {"context": (node, node)} if isinstance(node, yaml.ScalarNode) else self.mapping(node)
+        texts = {}
+        for name, (key, value) in keys.items():
+            if name in ("context", "dockerfile", "dockerfile_inline", "target"):
+                texts[name] = self.text(value)
+            elif name not in ("args", "network", "labels", "tags", "no_cache", "pull", "cache_from"):
+                raise self.error(key, f"build.{name} is not supported")
+        context = self.inside(node, self.folder, texts.get("context", ""))
+        self.service = dataclasses.replace(
+            self.service,
+            context=context,
+            dockerfile=self.inside(node, context, texts.get("dockerfile") or "Dockerfile"),
+            inline=texts.get("dockerfile_inline"),
+            target=texts.get("target"),
+            args=self.pairs(keys["args"][1]) if "args" in keys else {},
+        )
+
+    def check_volume(self, node: yaml.Node) -> None:
+        if isinstance(node, yaml.ScalarNode):
+            parts = self.text(node).split(":")
+            target = parts[min(1, len(parts) - 1)]
+        else:
+            target = self.text(self.mapping(node).get("target", (node, node))[1])
+        if target.rstrip("/") not in ("/logs", *_HARBOR_VARIABLES.values()):
+            raise self.error(node, f"a volume at {target}; COPY its files into the image")
+
+    def env_files(self, node: yaml.Node) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for item in [node] if isinstance(node, yaml.ScalarNode) else self.items(node):
+            path = self.inside(item, self.folder, self.text(item))
+            file = find_file(self.files, path)
+            if file is None:
+                raise self.error(item, f"env_file {path} is not in the task", "invalid-task")
+            lines = re.findall(r"(?m)^\s*(?:export )?(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", decode(file.data))
+            found |= {name: re.sub(r"""^(['"])(.*)\1$|\s+#.*""", r"\2", value) for name, value in lines}
+        return found
+
+    def pairs(self, node: yaml.Node) -> dict[str, str]:
+        """A name with no value would come from the host's environment, which never reaches an image."""
+        if isinstance(node, yaml.SequenceNode):
+            texts = (self.text(item).partition("=") for item in node.value)
+            return {name: value for name, has_value, value in texts if has_value}
+        return {name: self.text(value) for name, (_, value) in self.mapping(node).items() if not _null(value)}
+
+    def words(self, node: yaml.Node) -> tuple[str, ...]:
+        if isinstance(node, yaml.SequenceNode):
+            return tuple(self.text(item) for item in node.value)
+        try:
+            return tuple(shlex.split(self.text(node)))
+        except ValueError as error:
+            raise self.error(node, str(error).lower(), "invalid-task") from None
+
+    def text(self, node: yaml.Node) -> str:
+        if not isinstance(node, yaml.ScalarNode) or "\0" in node.value:
+            raise self.error(node, "expected text", "invalid-task")
+
+        def substitute(match: re.Match[str]) -> str:
+            dollar, bare, braced, operator, default = match.groups()
+            name = bare or braced
+            if dollar or name in _HARBOR_VARIABLES:
+                return dollar or _HARBOR_VARIABLES[name]
+            if operator and operator.endswith("-"):
+                return default
+            if name != "CONTEXT_DIR" and not name.startswith(("HOST_", "MAIN_IMAGE", "PREBUILT_IMAGE")):
+                self.note(f"{self.where(node)}: ${name} is empty; the host's variables reach no image")
+            return ""
+
+        return "" if _null(node) else _VARIABLE.sub(substitute, node.value)
+
+    def mapping(self, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if node is None or _null(node):
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            raise self.error(node, "expected a mapping", "invalid-task")
+        yaml.constructor.SafeConstructor().flatten_mapping(node)
+        return {self.text(key): (key, value) for key, value in node.value}
+
+    def items(self, node: yaml.Node) -> list[yaml.Node]:
+        if not (_null(node) or isinstance(node, yaml.SequenceNode)):
+            raise self.error(node, "expected a list", "invalid-task")
+        return [] if _null(node) else list(node.value)
+
+    def inside(self, node: yaml.Node, folder: str, path: str) -> str:
+        path = path.lstrip("/")  # what is left of ${CONTEXT_DIR}/path
+        joined = posixpath.normpath(posixpath.join(folder, path))
+        if joined.split("/")[0] == "..":
+            raise self.error(node, f"{path} is outside the task")
+        return joined
+
+    def override(self, *instructions: Instruction) -> None:
+        self.service = dataclasses.replace(self.service, overrides=self.service.overrides + instructions)
+
+    def note(self, text: str) -> None:
+        self.service = dataclasses.replace(self.service, notes=(*self.service.notes, text))
+
+    def where(self, node: yaml.Node) -> str:
+        return f"{self.path}:{node.start_mark.line + 1}"
+
+    def error(self, node: yaml.Node, problem: str, reason: str = "unsupported") -> TaskError:
+        return TaskError(reason, f"{self.where(node)}: {problem}")
+
+
+def _null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")

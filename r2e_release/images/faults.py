@@ -1,0 +1,93 @@
+"""Whose fault a failed step is: the machine's, which is retried, or the task's, which is a verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from r2e_release.images.hostnetwork import pip_settings, proxies
+from r2e_release.images.origins import http
+from r2e_release.runtime.errors import InfrastructureError
+
+_TAIL = 6000  # characters; what a command survived earlier on is not why it failed
+_LEAST_FREE_BYTES = 16 << 20
+_DISK = re.compile(r"No space left on device|Disk quota exceeded|You don't have enough free space|ENOSPC")
+_RESOURCES = re.compile(
+    r"Input/output error|Transport endpoint is not connected|fork: .*(?:allocate|unavail)"
+)
+#: Whatever the address was, it answered or was about to: another try may pass.
+_PASSING = re.compile(
+    r"(?i)\b(?:429 +Too Many Requests|502 +Bad Gateway|503 +Service (?:Temporarily )?Unavailable"
+    r"|504 +Gateway Time-?out|407 +Proxy Auth|returned error: (?:429|50[234])|too many (?:429|50[234]) error"
+    r"|Connection reset by peer|ECONNRESET|Read timed out|Hash Sum mismatch|fatal: early EOF"
+    r"|tunnel (?:connection )?failed(?::|, response) 40[37]|HTTP code 40[37] from proxy"
+    r"|(?:Could not|Couldn't) resolve proxy)"
+)
+#: A dead network, or an address that is gone for good.
+_UNREACHABLE = re.compile(
+    r"(?i)Temporary failure (?:in name resolution|resolving)|(?:Could not|Couldn't|unable to) resolve"
+    r"(?: host| ')|Name or service not known|bad address '|no such host|EAI_AGAIN|ENOTFOUND|ETIMEDOUT"
+    r"|ECONNREFUSED|Network is unreachable|No route to host|Connection (?:timed out|refused)|ProxyError"
+    r"|(?:Failed|Could not|Couldn't|Unable|can't) (?:to )?connect to|tunnel (?:connection )?failed"
+    r"|certificate verif(?:y|ication) failed|SSL certificate problem|temporary error \(try again"
+)
+
+
+def machine_fault(status: int, output: str, root: Path, *, online: bool) -> str | None:
+    """Why this machine is to blame for a command that failed with `output`, or None."""
+    tail = output[-_TAIL:]
+    if _DISK.search(tail) or shutil.disk_usage(root).free < _LEAST_FREE_BYTES:
+        return "the scratch disk is full"
+    if status == 137:
+        return "it was killed, probably for lack of memory"
+    if found := _RESOURCES.search(tail):
+        return f"the machine failed ({found[0]})"
+    if online and (found := _PASSING.search(tail)):
+        return f"the network failed ({found[0]})"
+    # apt-get update only warns, and the install that fails over it can come much later.
+    if online and (found := _UNREACHABLE.search(output)) and not network_works():
+        return f"this machine cannot reach the network ({found[0]})"
+    return None
+
+
+def network_works() -> bool:
+    """Whether the host's package index answers: the one server that every build is sure to need."""
+    from pip._internal.models.index import PyPI
+
+    index = pip_settings().get("index-url", "")
+    try:
+        with http.get(f"{(index if index.startswith('http') else PyPI.simple_url).rstrip('/')}/pip/", "it"):
+            return True
+    except InfrastructureError:
+        return False
+
+
+def host_is_gone(address: str) -> bool:
+    """Whether a name is unknown to a working network. Behind a proxy that cannot be told."""
+    if proxies().keys() & {"https_proxy", "all_proxy"}:
+        return False
+    try:
+        socket.getaddrinfo(re.sub(r":\d+$", "", address).strip("[]"), None)
+    except socket.gaierror as error:
+        return error.errno == socket.EAI_NONAME and network_works()
+    except UnicodeError:
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def machine_errors() -> Iterator[None]:
+    """Turn the system's errors into `InfrastructureError`."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise InfrastructureError(
+            f"cannot write an image's files: {error}",
+            hint="Free some space, or choose another work or scratch folder." if full else "",
+        ) from error

@@ -1,0 +1,178 @@
+"""The host's proxy, CA bundle and package index settings, for a sandbox that builds online.
+
+They arrive as variables and read-only mounts under one folder, so none of them stays in the image.
+"""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+import shutil
+import ssl
+import urllib.parse
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from r2e_release.runtime.process import run
+from r2e_release.runtime.sandbox.spec import Mount
+from r2e_release.runtime.text import decode
+
+HOST_MOUNT = "/.r2e-host"
+
+_PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "CARGO_HTTP_CAINFO",
+    "CONDA_SSL_VERIFY",
+)
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "timeout", "cert")
+_OTHER_INDEXES = (
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+    "UV_INDEX_URL",
+    "UV_EXTRA_INDEX_URL",
+    "UV_PYTHON_INSTALL_MIRROR",
+    "NPM_CONFIG_REGISTRY",
+    "npm_config_registry",
+    "GOPROXY",
+    "CONDA_CHANNEL_ALIAS",
+    "RUSTUP_DIST_SERVER",
+    "HF_ENDPOINT",
+)
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+_URL = re.compile(r"[a-z][a-z0-9+]*://[^\s\"',;|]+")
+_USER_INFO = re.compile(r"(?<=://)[^/\s@]+@")
+
+
+@dataclass(frozen=True)
+class HostNetwork:
+    env: Mapping[str, str]  # goes under the image's own variables
+    mounts: tuple[Mount, ...]
+    addresses: tuple[str, ...] = ()  # URLs of the proxies and indexes
+
+    @property
+    def credentials(self) -> tuple[str, ...]:
+        """Each `user:password@` of the addresses."""
+        return tuple(sorted({found for url in self.addresses for found in _USER_INFO.findall(url)}))
+
+    def scrub(self, text: str) -> str:
+        """`text` without the passwords and the names of this site's proxies and indexes."""
+        for credential in self.credentials:
+            password = credential.removesuffix("@").partition(":")[2] or credential.removesuffix("@")
+            text = text.replace(credential, "")
+            for spelling in {password, urllib.parse.unquote(password)} if len(password) >= 6 else ():
+                text = text.replace(spelling, "***")
+        text = _USER_INFO.sub("", text)
+        hosts = {re.split(r"/", _USER_INFO.sub("", url).partition("://")[2])[0] for url in self.addresses}
+        hosts |= {host.rpartition(":")[0] for host in hosts} - {"127.0.0.1", "localhost"}
+        for host in sorted(filter(None, hosts), key=len, reverse=True):
+            text = re.sub(rf"(?<![\w.-]){re.escape(host)}(?![\w-])", "<site host>", text)
+        return text
+
+
+def host_network(folder: Path) -> HostNetwork:
+    """The settings of this process. Files for the sandbox are written to the empty `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    env = proxies()
+    env |= {name.upper(): value for name, value in env.items()}
+    env |= {name: os.environ[name] for name in _OTHER_INDEXES if "://" in os.environ.get(name, "")}
+    mounts = [Mount(folder, f"{HOST_MOUNT}/settings")]
+    pip = pip_settings()
+    env = _index_variables(pip, mounts) | env
+
+    # apt would drop to a user that does not exist under one uid.
+    apt = ['APT::Sandbox::User "root";', *_apt_proxies()]
+    if certificates := _certificates(pip.get("cert")):
+        bundle = f"{HOST_MOUNT}/settings/ca.pem"
+        (folder / "ca.pem").write_bytes(certificates)
+        (folder / "wgetrc").write_text(f"ca_certificate = {bundle}\n")
+        env |= dict.fromkeys(_CA_VARIABLES, bundle) | {"WGETRC": f"{HOST_MOUNT}/settings/wgetrc"}
+        apt.append(f'Acquire::https::CAInfo "{bundle}";')
+    (folder / "apt.conf").write_text("\n".join(apt) + "\n")
+    env["APT_CONFIG"] = f"{HOST_MOUNT}/settings/apt.conf"
+
+    bare = [f"http://{url}" for name, url in proxies().items() if name != "no_proxy" and "://" not in url]
+    addresses = [url for text in (*env.values(), *apt, *bare) for url in _URL.findall(text)]
+    return HostNetwork(env, tuple(mounts), tuple(sorted(set(addresses))))
+
+
+def proxies() -> dict[str, str]:
+    """By lower-case variable name."""
+    found = {name: os.environ.get(name) or os.environ.get(name.upper(), "") for name in _PROXIES}
+    return {name: value for name, value in found.items() if value}
+
+
+def pip_settings() -> dict[str, str]:
+    """What pip would use on the host: its files in their order, then its variables."""
+    home = Path(os.path.expanduser("~"))
+    paths = [Path(it, "pip/pip.conf") for it in os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
+    paths += [Path("/etc/pip.conf"), home / ".pip/pip.conf"]
+    paths.append(Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "pip/pip.conf"))
+    if chosen := os.environ.get("PIP_CONFIG_FILE"):
+        paths = [] if chosen == os.devnull else [*paths, Path(chosen)]
+    found: dict[str, str] = {}
+    for path in paths:
+        parser = configparser.RawConfigParser(strict=False)
+        try:
+            parser.read_string(decode(path.read_bytes()))
+        except (OSError, configparser.Error):
+            continue
+        for section in filter(parser.has_section, ("global", "install")):
+            found |= {name.replace("_", "-"): value for name, value in parser.items(section)}
+    found |= {name[4:].lower().replace("_", "-"): it for name, it in os.environ.items() if name[:4] == "PIP_"}
+    if timeout := found.get("default-timeout"):
+        found["timeout"] = timeout
+    return {name: " ".join(found[name].split()) for name in _PIP_SETTINGS if found.get(name)}
+
+
+def _index_variables(pip: Mapping[str, str], mounts: list[Mount]) -> dict[str, str]:
+    """Folders of wheels are mounted, and so is a local main index. A local extra index is left out."""
+
+    def reachable(place: str) -> str:
+        if place.startswith(("http://", "https://")):
+            return place
+        folder = Path(urllib.parse.unquote(place.removeprefix("file://")))
+        if not (folder.is_absolute() and os.path.isdir(folder)):
+            return ""
+        mounts.append(Mount(folder, f"{HOST_MOUNT}/packages-{len(mounts)}"))
+        return f"file://{mounts[-1].target}"
+
+    extra = [url for url in pip.get("extra-index-url", "").split() if url.startswith("http")]
+    index = reachable(pip.get("index-url", ""))
+    variables = {
+        "PIP_INDEX_URL": index,
+        "PIP_EXTRA_INDEX_URL": " ".join(extra),
+        "PIP_FIND_LINKS": " ".join(filter(None, map(reachable, pip.get("find-links", "").split()))),
+        "PIP_NO_INDEX": pip.get("no-index", ""),
+        "PIP_TRUSTED_HOST": pip.get("trusted-host", ""),
+        "PIP_DEFAULT_TIMEOUT": pip.get("timeout", ""),
+        "UV_INDEX_URL": index,
+        "UV_EXTRA_INDEX_URL": " ".join(extra),
+        "UV_INSECURE_HOST": pip.get("trusted-host", ""),
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def _apt_proxies() -> list[str]:
+    if not shutil.which("apt-config"):
+        return []
+    lines = run(["apt-config", "dump"], check=False).stdout.decode(errors="replace").splitlines()
+    return [line for line in lines if re.match(r'(?i)Acquire::https?::Proxy(::\S+)? "[^"]', line)]
+
+
+def _certificates(pip_cert: str | None) -> bytes:
+    """Every authority that some program of the host trusts. Keys that share a file with them stay out."""
+    paths = [*map(os.environ.get, _CA_VARIABLES), pip_cert, ssl.get_default_verify_paths().cafile]
+    found: dict[bytes, None] = {}
+    for path in dict.fromkeys([*paths, *_SYSTEM_BUNDLES]):
+        if path and os.path.isfile(path) and os.access(path, os.R_OK):
+            found |= dict.fromkeys(_CERTIFICATE.findall(Path(path).read_bytes()))
+    return b"".join(certificate + b"\n" for certificate in found)

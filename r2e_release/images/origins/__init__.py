@@ -1,0 +1,1 @@
+"""Where base images come from: registries, OCI archives, SIFs and root filesystem tars."""

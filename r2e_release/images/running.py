@@ -1,0 +1,77 @@
+"""One RUN, in a sandbox of its own that writes into the root filesystem folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from r2e_release.images import faults
+from r2e_release.images.hostnetwork import HOST_MOUNT, HostNetwork
+from r2e_release.images.rootfs.paths import Folder
+from r2e_release.images.rootfs.worker import Worker
+from r2e_release.images.steps import Run
+from r2e_release.runtime.architecture import host_architecture
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.sandbox.site import Site
+from r2e_release.runtime.sandbox.spec import Mount, SandboxSpec
+
+EMULATION_SLOWDOWN = 10
+_SCRIPT_FOLDER = f"{HOST_MOUNT}/heredoc"
+
+
+class StepFailed(Exception):
+    def __init__(self, problem: str, output: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.output = output
+
+
+@dataclass(frozen=True)
+class CommandRunner:
+    site: Site
+    worker: Worker
+    network: HostNetwork
+    timeout_sec: float
+
+    def run(self, action: Run, architecture: str, root: Path, mounts: Sequence[Mount], folder: Path) -> str:
+        """The command's output. `folder` is empty and the command's own."""
+        arguments = action.arguments
+        if action.script is not None:
+            (folder / "script").write_text(action.script, encoding="utf-8")
+            (folder / "script").chmod(0o755)
+            arguments, mounts = (f"{_SCRIPT_FOLDER}/script",), [*mounts, Mount(folder, _SCRIPT_FOLDER)]
+        self.worker.call(Folder(root).make_folders, action.workdir)
+        spec = SandboxSpec(
+            image=root,
+            in_place=True,
+            architecture=architecture,
+            env={**self.network.env, **action.env},
+            workdir=action.workdir,
+            user=action.user,
+            mounts=(*self.network.mounts, *mounts),
+            network="none" if action.offline else "host",
+        )
+        timeout = self.timeout_sec * (1 if architecture == host_architecture() else EMULATION_SLOWDOWN)
+        with self.site.start(spec) as sandbox:
+            result = sandbox.exec(arguments, timeout=timeout, merge_output=True)
+        output = result.stdout.decode(errors="replace")
+        if result.timed_out:
+            raise StepFailed(f"RUN did not finish in {timeout:g} s", output)
+        if result.status == 0:
+            return output
+        if fault := faults.machine_fault(result.status, output, root, online=not action.offline):
+            raise InfrastructureError(
+                f"RUN failed because {fault}: {_last_words(output)}",
+                hint="Run the build again once that is fixed; finished steps are kept.",
+            )
+        raise StepFailed(
+            f"RUN exited with status {result.status}: {_last_words(output)}".rstrip(": "), output
+        )
+
+
+def _last_words(output: str) -> str:
+    """The last line that reports an error, or else the last line."""
+    lines = [line.strip() for line in output[-4000:].splitlines() if line.strip()] or [""]
+    errors = [line for line in lines[-8:] if line.lower().startswith(("error:", "e: ", "fatal:"))]
+    return (errors or lines)[-1][:300]
