@@ -1,7 +1,7 @@
 """YAML read by a schema's types, with a line number for every problem.
 
 YAML's own guesses are wrong for a configuration: it reads the commit `1234e56` as a number, the time
-`30:00` as 1800 and the branch `no` as false. Here each value's text is read as the type that the schema wants.
+`30:00` as 1800 and the branch `no` as false. Here each value is read as the type that the schema wants.
 """
 
 from __future__ import annotations

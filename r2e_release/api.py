@@ -1,0 +1,45 @@
+"""The public Python API, which `r2e_release` itself offers under the same names."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from r2e_release.pipeline.building import BuildResult, Execution, run_build
+from r2e_release.pipeline.config import Config, load_config
+from r2e_release.release.reading import Release, open_release
+from r2e_release.runtime.errors import GateError, InputError, MachineError, ReleaseError
+from r2e_release.tasks.decision import Decision
+from r2e_release.tasks.model import Task
+
+__all__ = [
+    "BuildResult",
+    "Config",
+    "Decision",
+    "GateError",
+    "InputError",
+    "MachineError",
+    "Release",
+    "ReleaseError",
+    "Task",
+    "build",
+    "load_config",
+    "open_release",
+]
+
+
+def build(
+    config: Config,
+    out: str | os.PathLike[str],
+    *,
+    work: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
+    executor: Literal["local", "slurm"] = "local",
+) -> BuildResult:
+    """Do what `r2e-release build` does, without printing. Raises a `ReleaseError` where that would exit."""
+    if executor not in ("local", "slurm") or (jobs is not None and jobs < 1):
+        raise InputError("`executor` must be 'local' or 'slurm', and `jobs` at least 1")
+    return run_build(
+        config, Path(out), work=Path(work) if work else None, execution=Execution(executor, jobs)
+    )

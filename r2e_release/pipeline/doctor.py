@@ -1,0 +1,98 @@
+"""What this node can do, found by trying, and which stages that allows."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from r2e_release import conda
+from r2e_release.images.hostnetwork import pip_settings
+from r2e_release.pipeline.slurm import client
+from r2e_release.runtime.errors import MachineError
+from r2e_release.runtime.process import run
+from r2e_release.runtime.sandbox.checks import Check, site_checks
+from r2e_release.runtime.sandbox.programs import find_apptainer, install_prefix
+
+#: The checks that each stage needs. Local sources, clones and bases need no network.
+_NEEDS = {
+    "source": (),
+    "select": (),
+    "patch": (),
+    "fetch": ("git",),
+    "images": ("sandbox", "network"),
+    "wheelhouse": ("sandbox", "network"),
+    "validate": ("sandbox",),
+    "package": ("git",),
+    "smoke": ("sandbox", "git"),
+}
+#: Without these, a node cannot even finish a work folder that was begun elsewhere.
+_ESSENTIAL = ("sandbox", "git")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    ok: bool
+    checks: tuple[Check, ...]
+    stages: Mapping[str, tuple[str, ...]]  # the failed checks that keep each from running here
+
+
+def diagnose(scratch: Path | None) -> Diagnosis:
+    checks = (*site_checks(scratch), _git(), _network(), _slurm(), _harbor())
+    passed = {check.name for check in checks if check.ok}
+    stages = {stage: tuple(name for name in needs if name not in passed) for stage, needs in _NEEDS.items()}
+    return Diagnosis(passed.issuperset(_ESSENTIAL), checks, stages)
+
+
+def install_apptainer() -> tuple[Path, bool]:
+    """Apptainer's path, and whether it had to be installed. We look in that place without any setting."""
+    try:
+        return find_apptainer(), False
+    except MachineError:
+        conda.install(install_prefix(), conda.APPTAINER)
+        return find_apptainer(), True
+
+
+def _git() -> Check:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            run(["git", "init", "--quiet", "--bare", folder], timeout=60)
+        return Check("git", True, run(["git", "--version"]).stdout.decode().strip(), "")
+    except MachineError as error:
+        return Check("git", False, error.message, "Put git on PATH; on a cluster, try `module load git`.")
+
+
+def _network() -> Check:
+    try:
+        reach_index()
+    except MachineError as error:
+        fix = (
+            "Set HTTPS_PROXY or PIP_INDEX_URL. Or use --executor slurm with slurm.relay from a login node, "
+            "or build --until wheelhouse elsewhere and move the work folder here."
+        )
+        return Check("network", False, error.message, fix)
+    return Check("network", True, "pip's package index answers", "")
+
+
+def _slurm() -> Check:
+    try:
+        client.require_slurm()
+        run(["squeue", "--noheader", "--name=r2e-release-doctor"], timeout=20)
+        return Check("slurm", True, f"it answers; an array holds {client.max_array_size()} tasks", "")
+    except MachineError as error:
+        return Check("slurm", False, error.message, "Only --executor slurm needs it; run that on a login node.")
+
+
+def _harbor() -> Check:
+    fix = "Only running a release needs it: `pip install harbor`, under Python 3.12 or newer."
+    if not shutil.which("harbor"):
+        return Check("harbor", False, "harbor is not on PATH", fix)
+    try:
+        quiet = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        version = run(["harbor", "--version"], env={**os.environ, **quiet}, timeout=120).stdout.decode().strip()
+    except MachineError as error:
+        return Check("harbor", False, error.message, fix)
+    return Check("harbor", True, f"version {version}", "")

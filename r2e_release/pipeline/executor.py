@@ -1,0 +1,108 @@
+"""Jobs, which need a sandbox, and the two things that every way of running them shares."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from r2e_release.pipeline.capacity import parallel_jobs
+from r2e_release.pipeline.progress import Progress
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.sandbox.scratch import default_scratch
+from r2e_release.runtime.sandbox.site import Site
+from r2e_release.runtime.trial.runner import Runner
+
+R = TypeVar("R")
+
+
+class Node:
+    """The machine that jobs run on. It is probed when the first job needs a sandbox."""
+
+    def __init__(self, work: WorkFolder, scratch: Path | None, parallel: int | None) -> None:
+        self.work = work
+        self.scratch = scratch
+        self.parallel = parallel or parallel_jobs(scratch or default_scratch())
+        self._lock = threading.Lock()
+        self._runner: Runner | None = None
+        self._closed = False
+
+    @property
+    def runner(self) -> Runner:
+        with self._lock:
+            if self._closed:
+                raise InfrastructureError("the build is stopping")
+            if self._runner is None:
+                self._runner = Runner(Site.open(self.scratch), self.work.stores)
+            return self._runner
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._runner:
+                self._runner.site.close()
+
+
+class Job(ABC, Generic[R]):
+    """A frozen record of one piece of work. It leaves its result in the work folder, whoever runs it."""
+
+    needs_network: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """Equal for jobs that do the same."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str: ...
+
+    @abstractmethod
+    def run(self, node: Node) -> str:
+        """Do the work and store the result. Returns a few words on how it went."""
+
+    @abstractmethod
+    def result(self, work: WorkFolder) -> R | None:
+        """The stored result, if there is one."""
+
+
+class Executor(ABC):
+    """Runs jobs, and tries again after faults of the machine."""
+
+    def __init__(self, work: WorkFolder, progress: Progress, retries: int) -> None:
+        self.work = work
+        self.progress = progress
+        self.retries = retries
+
+    @abstractmethod
+    def execute(self, stage: str, jobs: Sequence[Job[Any]], give_up: bool) -> dict[str, str]:
+        """Run `jobs`, and return the lasting faults by job key.
+
+        With `give_up`, a run of faults may end it early, since the caller will stop anyway.
+        """
+
+    def results(
+        self, stage: str, jobs: Sequence[Job[R]], *, tolerate_faults: bool = False
+    ) -> list[R | InfrastructureError]:
+        """Each job's result, running only what is missing. A lasting fault raises, unless tolerated."""
+        keys = [job.key for job in jobs]
+        distinct = dict(zip(keys, jobs, strict=True))
+        stored = {key: job.result(self.work) for key, job in distinct.items()}
+        missing = [job for key, job in distinct.items() if stored[key] is None]
+        self.progress.stage(stage, len(distinct), len(distinct) - len(missing))
+        faults = self.execute(stage, missing, not tolerate_faults) if missing else {}
+        if faults and not tolerate_faults:
+            listed = "".join(f"\n  {distinct[key].label}: {fault}" for key, fault in list(faults.items())[:5])
+            raise InfrastructureError(
+                f"{stage}: the machine kept failing {len(faults)} of {len(distinct)} jobs:{listed}",
+                hint="Nothing was sealed and finished work is kept. Fix the cause and run the same command, "
+                "or set `validate.on_infrastructure: exclude` to leave such tasks out.",
+            )
+        stored.update({job.key: job.result(self.work) for job in missing})
+        return [
+            InfrastructureError(faults.get(key, "its result was lost")) if result is None else result
+            for key, result in ((key, stored[key]) for key in keys)
+        ]

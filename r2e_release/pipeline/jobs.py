@@ -1,0 +1,173 @@
+"""The kinds of work that need a sandbox."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from r2e_release.images.building import BuiltImage, build_image
+from r2e_release.images.pins import BasePin
+from r2e_release.images.plan import BuildPlan
+from r2e_release.pipeline.executor import Job, Node
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.release.smoking import smoke_release, stored_smoke
+from r2e_release.runtime.errors import InfrastructureError, TaskError
+from r2e_release.runtime.records import key_of
+from r2e_release.runtime.release.smoke import Smoke
+from r2e_release.runtime.route import Image, Route
+from r2e_release.validation.options import ValidateOptions
+from r2e_release.validation.record import Validation
+from r2e_release.validation.validating import stored_validation, validate_task
+from r2e_release.wheelhouse.discovery import find_wheels, image_wheels, image_wheels_key, wheels_key
+from r2e_release.wheelhouse.options import WheelhouseOptions
+from r2e_release.wheelhouse.record import WheelSet
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A `TaskError` that is remembered, so that the next build neither repeats it nor needs the network."""
+
+    reason: str
+    detail: str
+    log: str = ""
+
+    @classmethod
+    def of(cls, error: Failure | TaskError | InfrastructureError) -> Failure:
+        if isinstance(error, InfrastructureError):
+            return cls("infrastructure", error.message)
+        return cls(error.reason, error.detail, error.log)
+
+
+@dataclass(frozen=True)
+class ImageJob(Job[BuiltImage | Failure]):
+    build_key: str
+    plan: BuildPlan
+    pins: Mapping[str, BasePin]
+    task_sha256: str  # any task with this build context
+    needs_network = True
+
+    @property
+    def key(self) -> str:
+        return self.build_key
+
+    @property
+    def label(self) -> str:
+        return f"build_{self.key[:16]}"
+
+    def run(self, node: Node) -> str:
+        work = node.work
+        files = work.task_files(self.task_sha256)
+        try:
+            built = build_image(self.plan, files, self.pins, work.stores.images, node.runner.site)
+        except TaskError as error:
+            work.save_result("failures", self.key, Failure.of(error))
+            return error.reason
+        work.save_result("images", self.key, built)
+        return "built"
+
+    def result(self, work: WorkFolder) -> BuiltImage | Failure | None:
+        built = work.result("images", self.key, BuiltImage)
+        if built and (work.stores.images / built.image.file).exists():
+            return built
+        return work.result("failures", self.key, Failure)
+
+
+@dataclass(frozen=True)
+class _Found:
+    wheels: WheelSet
+    locked: str  # the key of the lock's entry that it was made from
+
+
+@dataclass(frozen=True, kw_only=True)
+class WheelsJob(Job[WheelSet]):
+    """The wheels of one task, or with no task those that every task of one image gets."""
+
+    image: Image
+    route: Route | None = None
+    options: WheelhouseOptions
+    locked: WheelSet | None = None
+    needs_network = True
+
+    @cached_property
+    def key(self) -> str:
+        return (
+            wheels_key(self.route, self.options) if self.route else image_wheels_key(self.image, self.options)
+        )
+
+    @property
+    def label(self) -> str:
+        return self.route.task.task_id if self.route else self.image.file
+
+    def run(self, node: Node) -> str:
+        if self.route:
+            files = node.work.task_files(self.route.task.sha256)
+            found = find_wheels(self.route, files, self.options, node.runner, self.locked)
+        else:
+            found = image_wheels(self.image, self.options, node.runner, self.locked)
+        node.work.save_result("wheels", self.key, _Found(found, key_of(self.locked)))
+        return f"{len(found.wheels)} wheels"
+
+    def result(self, work: WorkFolder) -> WheelSet | None:
+        found = work.result("wheels", self.key, _Found)
+        if not found or not all((work.stores.wheels / wheel).exists() for wheel in found.wheels.wheels):
+            return None
+        return (
+            found.wheels
+            if self.locked in (None, found.wheels) or found.locked == key_of(self.locked)
+            else None
+        )
+
+
+@dataclass(frozen=True)
+class ValidateJob(Job[Validation]):
+    route: Route
+    options: ValidateOptions
+    wheels: WheelSet | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self)
+
+    @property
+    def label(self) -> str:
+        return self.route.task.task_id
+
+    def run(self, node: Node) -> str:
+        files = node.work.task_files(self.route.task.sha256)
+        decision = validate_task(
+            self.route, files, self.options, node.runner, node.work.trials, self.wheels
+        ).decision
+        return decision.reason or decision.decision
+
+    def result(self, work: WorkFolder) -> Validation | None:
+        return stored_validation(self.route, self.options, work.trials, self.wheels)
+
+
+@dataclass(frozen=True)
+class SmokeJob(Job[Smoke]):
+    folder: Path  # a release that is not sealed yet
+    hidden: tuple[Path, ...]
+
+    @property
+    def key(self) -> str:
+        return key_of(self.folder)
+
+    @property
+    def label(self) -> str:
+        return "a fresh copy"
+
+    def run(self, node: Node) -> str:
+        return str(
+            smoke_release(self.folder, node.work.smokes, node.scratch, node.parallel, hidden=self.hidden)
+        )
+
+    def result(self, work: WorkFolder) -> Smoke | None:
+        return stored_smoke(self.folder, work.smokes)
+
+
+JOB_KINDS: dict[str, type[Job[Any]]] = {
+    kind.__name__: kind for kind in (ImageJob, WheelsJob, ValidateJob, SmokeJob)
+}

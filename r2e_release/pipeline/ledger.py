@@ -1,0 +1,49 @@
+"""What the latest build knows about each source task, kept for `status`, `explain`, `shell` and `clean`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime import records
+from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.files import read_jsonl, write_jsonl
+from r2e_release.runtime.route import Route, TaskInfo
+from r2e_release.tasks.decision import Decision
+from r2e_release.tasks.model import Change
+from r2e_release.validation.options import ValidateOptions
+from r2e_release.wheelhouse.record import WheelSet
+
+
+@dataclass(frozen=True)
+class Entry:
+    decision: Decision
+    info: TaskInfo | None = None  # after patching
+    changes: tuple[Change, ...] = ()
+    routes: Mapping[str, Route] = field(default_factory=dict)  # by architecture
+    wheels: Mapping[str, WheelSet] = field(default_factory=dict)  # the task's own, by architecture
+    log: str = ""  # of an exclusion before any trial
+
+
+@dataclass(frozen=True)
+class Heading:
+    name: str
+    validate: ValidateOptions
+
+
+def write_ledger(work: WorkFolder, heading: Heading, entries: Iterable[Entry]) -> None:
+    write_jsonl(work.root / "ledger.jsonl", itertools.chain([heading], entries))
+
+
+def read_ledger(work: WorkFolder) -> tuple[Heading, Iterator[Entry]]:
+    rows = read_jsonl(work.root / "ledger.jsonl")
+    try:
+        heading = records.load(Heading, next(rows))
+    except FileNotFoundError:
+        raise InputError(
+            f"no build in {work.root} has got as far as selecting tasks",
+            hint="Run `r2e-release build` first.",
+        ) from None
+    return heading, (records.load(Entry, row) for row in rows)

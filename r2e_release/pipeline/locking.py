@@ -1,0 +1,56 @@
+"""The lock during one build: what it held, what is in use, and where it is kept."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from r2e_release.pipeline.lock import LOCK_NAME, Lock, read_lock
+from r2e_release.pipeline.progress import Progress
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import GateError
+from r2e_release.runtime.files import write_bytes
+
+#: `follow` resolves what the lock lacks, `frozen` refuses to, and `update` resolves everything again.
+LockMode = Literal["follow", "frozen", "update"]
+
+
+class Locking:
+    """Stages read `held` and fill `used`. A copy in the work folder lets that be moved on its own."""
+
+    def __init__(self, folder: Path, work: WorkFolder, mode: LockMode, progress: Progress) -> None:
+        self._paths = (folder / LOCK_NAME, work.root / LOCK_NAME)
+        self._progress = progress
+        self.mode = mode
+        held = None if mode == "update" else read_lock(self._paths[0])
+        if held is None and mode != "update" and (held := read_lock(self._paths[1])):
+            progress.note(f"taking {LOCK_NAME} from the work folder; --update-lock resolves everything again")
+        self._existed = held is not None
+        self.held = held or Lock()
+        self.used = Lock()
+
+    def stale(self, why: str) -> None:
+        """Call before resolving something that the lock does not answer."""
+        if self.mode == "frozen":
+            raise GateError(
+                f"{self._paths[0]} is {'stale' if self._existed else 'missing'}: {why}",
+                hint="Build without --locked to bring it up to date.",
+            )
+        if self._existed:
+            self._progress.note(f"{LOCK_NAME} is stale, and is brought up to date: {why}")
+
+    def save(self, *, complete: bool = False) -> None:
+        """Until every stage has said what it uses, entries that a later one may need are kept."""
+        held, used = self.held, self.used
+        lock = used
+        if not complete:
+            lock = Lock(
+                source=used.source,
+                bases=held.bases | used.bases,
+                wheels=held.wheels | used.wheels,
+                wheel_sets=held.wheel_sets | used.wheel_sets,
+            )
+        text = lock.text()
+        for path in self._paths[1:] if self.mode == "frozen" else self._paths:
+            if not path.exists() or path.read_bytes() != text:
+                write_bytes(path, text)

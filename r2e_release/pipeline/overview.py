@@ -1,0 +1,41 @@
+"""A build as another shell sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from r2e_release.pipeline.ledger import read_ledger
+from r2e_release.pipeline.progress import Status, read_status
+from r2e_release.pipeline.slurm import client
+from r2e_release.pipeline.slurm.executor import name_prefix
+from r2e_release.pipeline.slurm.shards import Shard
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import InputError, MachineError
+from r2e_release.tasks.decision import Decision
+
+
+@dataclass(frozen=True)
+class Overview:
+    status: Status
+    decisions: list[Decision]  # as of the last finished stage
+    slurm: Mapping[str, int]  # array tasks, by state or by why they wait
+
+
+def overview(work: WorkFolder) -> Overview:
+    status = read_status(work)
+    if status is None:
+        raise InputError(f"no build has run in {work.root}", hint="Start one with `r2e-release build`.")
+    decisions, queue = [], {}
+    with contextlib.suppress(InputError):
+        decisions = [entry.decision for entry in read_ledger(work)[1]]
+    if shards := list(Shard.all(work)):
+        with contextlib.suppress(MachineError):
+            queue = client.queued(name_prefix(work))
+        if status.state == "lost" and status.total:  # its jobs go on without it
+            left = sum(len(shard.keys()) - len(shard.ended()) for shard in shards)
+            status = replace(status, done=max(status.done, status.total - left), updated=time.time())
+    return Overview(status, decisions, Counter(state.lower() for _, state in queue.values()))

@@ -1,0 +1,209 @@
+"""Runs jobs as Slurm job arrays. The work folder and squeue hold all the state, so it can be killed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from r2e_release.pipeline.executor import Executor, Job
+from r2e_release.pipeline.progress import Progress
+from r2e_release.pipeline.slurm import client
+from r2e_release.pipeline.slurm.options import SlurmOptions
+from r2e_release.pipeline.slurm.relay import relaying
+from r2e_release.pipeline.slurm.script import batch_script
+from r2e_release.pipeline.slurm.shards import Request, Shard
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import GateError, InfrastructureError, InputError, MachineError, ReleaseError
+from r2e_release.runtime.files import publishing, remove, write_bytes, write_json
+from r2e_release.runtime.records import key_of
+
+_POLL_SECONDS = (0.5, 30.0)  # a tenth of the time waited so far, within these: squeue loads the controller
+_IN_FLIGHT_SECONDS = 20.0  # how long the sbatch of a killed submitter may still be on its way
+_SILENCE_SECONDS = 900.0  # how long the controller may not answer
+_FRUITLESS_ROUNDS = 3
+_ERRORS = {kind.exit_status: kind for kind in (GateError, InputError, MachineError)}
+
+
+def name_prefix(work: WorkFolder) -> str:
+    """Our job names start with this, so a new submitter finds the jobs of an earlier one."""
+    return f"r2e-{key_of(work.root)[:8]}-"
+
+
+@dataclass
+class _Watched:
+    keys: list[str]
+    reports: int = 0
+    fruitful: bool = False
+
+
+@dataclass
+class _Run:
+    """One call of `execute`. A job is open until it has a result or a lasting fault."""
+
+    stage: str
+    open: dict[str, Job[Any]]
+    request: Request
+    faults: dict[str, str] = field(default_factory=dict)
+    watched: dict[Shard, _Watched] = field(default_factory=dict)
+    fruitless: Counter[str] = field(default_factory=Counter)
+    said: set[str] = field(default_factory=set)
+
+
+class SlurmExecutor(Executor):
+    def __init__(
+        self,
+        work: WorkFolder,
+        progress: Progress,
+        retries: int,
+        options: SlurmOptions,
+        parallel: int | None,
+        scratch: Path | None,
+    ) -> None:
+        super().__init__(work, progress, retries)
+        client.require_slurm()
+        self._options, self._parallel, self._scratch = options, parallel, scratch
+        self._prefix = name_prefix(work)
+
+    def execute(self, stage: str, jobs: Sequence[Job[Any]], give_up: bool) -> dict[str, str]:
+        request = Request(self.retries, give_up, self._parallel, self._scratch)
+        run = _Run(stage, {job.key: job for job in jobs}, request)
+        relay = self._options.relay if any(job.needs_network for job in jobs) else None
+        with relaying(self.work, relay, self.progress):
+            try:
+                self._adopt(run)
+                self._follow(run)
+            except (KeyboardInterrupt, ReleaseError):
+                with contextlib.suppress(MachineError):
+                    client.cancel(job_id for job_id, _ in client.queued(self._prefix).values())
+                raise
+        return run.faults
+
+    def _adopt(self, run: _Run) -> None:
+        """Take over the array tasks of an earlier submitter, and forget those that have ended."""
+        shards = list(Shard.all(self.work))
+        while True:
+            queue = client.queued(self._prefix)
+            unknown = {s.folder for s in shards if not (s.folder / "submitted").exists()}
+            unknown -= {s.folder for s in shards if self._place(s) in queue}
+            if all(abs(time.time() - folder.stat().st_mtime) > _IN_FLIGHT_SECONDS for folder in unknown):
+                break
+            time.sleep(1)
+        for shard in shards:
+            if self._place(shard) in queue:
+                run.watched[shard] = _Watched(shard.keys())
+            else:
+                shard.retire()
+        if run.watched:
+            self.progress.note(f"following {len(run.watched)} array tasks that were submitted earlier")
+        self._close_finished(run, list(run.open))
+
+    def _follow(self, run: _Run) -> None:
+        started = answered = time.monotonic()
+        while run.open:
+            try:
+                queue = client.queued(self._prefix)
+                answered = time.monotonic()
+                self._collect(run, queue)
+                if run.faults and run.request.give_up and not run.watched:
+                    return
+                if not (run.faults and run.request.give_up):
+                    self._submit(run, self._options.max_queued - len(queue))
+            except InfrastructureError as error:
+                if time.monotonic() - answered > _SILENCE_SECONDS:
+                    raise
+                self._say_once(run, f"waiting for Slurm: {error.message}")
+            if run.open:
+                time.sleep(min(max((time.monotonic() - started) / 10, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
+
+    def _collect(self, run: _Run, queue: dict[tuple[str, int], tuple[str, str]]) -> None:
+        for shard, watched in list(run.watched.items()):
+            for ended in shard.ended(watched.reports):
+                watched.reports += 1
+                if ended.exit_status and any(key in run.open for key in watched.keys):
+                    shard.retire()
+                    raise _ERRORS[ended.exit_status](f"on the compute node {ended.label}: {ended.fault}")
+                job = run.open.get(ended.key)
+                watched.fruitful = True
+                if job and (ended.fault or job.result(self.work) is not None):
+                    self._close(run, ended.key, ended.outcome, ended.fault)
+            _, state = queue.get(self._place(shard), (None, None))
+            if state is None:
+                self._settle(run, shard, watched)
+            elif any(word in state for word in ("Limit", "Invalid", "Held", "Config", "Bad", "Down")):
+                self._say_once(run, f"Slurm keeps a job waiting, for the reason {state}")
+
+    def _settle(self, run: _Run, shard: Shard, watched: _Watched) -> None:
+        """An array task has left the queue. What it did not finish is free to be submitted again."""
+        self._close_finished(run, watched.keys)
+        lost = [key for key in watched.keys if key in run.open]
+        if lost:
+            self.progress.note(f"an array task ended with {len(lost)} jobs unfinished; {shard.log_tail()}")
+        for key in [] if watched.fruitful else lost:
+            run.fruitless[key] += 1
+            if run.fruitless[key] >= max(_FRUITLESS_ROUNDS, self.retries + 1):
+                fault = f"its array tasks get nothing done (is slurm.time enough?); {shard.log_tail()}"
+                self._close(run, key, "fault of the machine", fault)
+        del run.watched[shard]
+        shard.retire()
+
+    def _submit(self, run: _Run, room: int) -> None:
+        taken = {key for watched in run.watched.values() for key in watched.keys}
+        free = [job for key, job in run.open.items() if key not in taken]
+        count = min(room, math.ceil(len(free) / (self._parallel or self._options.cpus or 1)))
+        if count <= 0:
+            return
+        shares = [free[index::count] for index in range(count)]
+        size = client.max_array_size()
+        for start in range(0, count, size):
+            self._submit_array(run, shares[start : start + size])
+
+    def _submit_array(self, run: _Run, shares: list[list[Job[Any]]]) -> None:
+        folder = self.work.slurm / f"{time.strftime('%Y%m%d-%H%M%S')}-{run.stage}-{os.urandom(3).hex()}"
+        with publishing(folder) as private:
+            write_json(private / "request.json", run.request)
+            write_bytes(private / "job.sh", batch_script(self._options, folder).encode())
+            for index, jobs in enumerate(shares):
+                Shard(private, index).write(jobs)
+        name = self._prefix + folder.name
+        try:
+            job_id = client.submit(folder / "job.sh", name, len(shares))
+        except InfrastructureError:
+            # sbatch can time out although the controller took the job.
+            job_id, _ = client.queued(name).get((name, 0), ("", ""))
+            if not job_id:
+                remove(folder)
+                raise
+        except InputError:
+            write_bytes(folder / "submitted", b"refused\n")
+            raise
+        write_bytes(folder / "submitted", f"{job_id}\n".encode())
+        for index, jobs in enumerate(shares):
+            run.watched[Shard(folder, index)] = _Watched([job.key for job in jobs])
+        self.progress.note(
+            f"submitted job {job_id}: {sum(map(len, shares))} jobs in {len(shares)} array tasks"
+        )
+
+    def _close_finished(self, run: _Run, keys: list[str]) -> None:
+        for key in keys:
+            if key in run.open and run.open[key].result(self.work) is not None:
+                self._close(run, key, "", None)
+
+    def _close(self, run: _Run, key: str, outcome: str, fault: str | None) -> None:
+        if fault:
+            run.faults[key] = fault
+        self.progress.advance(run.open.pop(key).label, outcome)
+
+    def _place(self, shard: Shard) -> tuple[str, int]:
+        return self._prefix + shard.folder.name, shard.index
+
+    def _say_once(self, run: _Run, message: str) -> None:
+        if message not in run.said:
+            run.said.add(message)
+            self.progress.note(message)

@@ -1,0 +1,56 @@
+"""What one array task runs: `python -m r2e_release.pipeline.slurm.worker SUBMISSION INDEX`.
+
+SIGTERM keeps its default action. Slurm signals a task's processes too, and a worker that lived on for
+a moment could take a killed verifier for a verdict.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from r2e_release.pipeline.executor import Job, Node
+from r2e_release.pipeline.local import run_jobs
+from r2e_release.pipeline.slurm.relay import proxy_environment
+from r2e_release.pipeline.slurm.shards import Ended, Request, Shard
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime import records
+from r2e_release.runtime.errors import ReleaseError
+from r2e_release.runtime.files import read_json
+
+log = logging.getLogger("r2e-release")
+
+
+def work_on(shard: Shard) -> int:
+    work = WorkFolder.open(shard.folder.parent.parent)
+    request = records.load(Request, read_json(shard.folder / "request.json"))
+    jobs = shard.jobs()
+    if any(job.needs_network for job in jobs):
+        os.environ.update(proxy_environment(work))
+
+    def ended(job: Job[Any], outcome: str, fault: str | None) -> None:
+        log.info("%s: %s", job.label, fault or outcome)
+        shard.report(Ended(job.key, job.label, outcome, fault))
+
+    node = Node(work, request.scratch, request.parallel)
+    log.info("%d jobs, %d at a time", len(jobs), node.parallel)
+    try:
+        run_jobs(
+            node, [job for job in jobs if job.result(work) is None], request.retries, request.give_up, ended
+        )
+    except ReleaseError as error:
+        log.error("%s", error)
+        shard.report(Ended("", os.uname().nodename, "", str(error), error.exit_status))
+        return error.exit_status
+    finally:
+        node.close()
+    return 0
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    log.setLevel(logging.INFO)
+    sys.exit(work_on(Shard(Path(sys.argv[1]), int(sys.argv[2]))))

@@ -1,0 +1,53 @@
+"""images: one SIF per distinct build input, and a route from each task to its own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from r2e_release.images.building import BuiltImage, build_key, sbom_path
+from r2e_release.runtime.errors import TaskError
+from r2e_release.pipeline.jobs import Failure, ImageJob
+from r2e_release.pipeline.stages.fetch import base_name
+from r2e_release.pipeline.state import Build
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.release.contents import ImageSource
+from r2e_release.runtime.route import Image, Route
+from r2e_release.runtime.taskfiles import TaskFiles, subtree
+
+
+def images(build: Build) -> None:
+    work, bases = build.work, build.lock.used.bases
+    jobs: dict[int, ImageJob] = {}  # by the identity of a plan, which tasks share
+    uses = []
+    for task in build.candidates():
+        for architecture, plans in build.plans[task.task_id].items():
+            for context, plan in plans.items():
+                if id(plan) not in jobs:
+                    pins = {name: bases[base_name(architecture, name)].pin for name in plan.references}
+                    try:
+                        jobs[id(plan)] = ImageJob(build_key(plan, pins), plan, pins, task.sha256)
+                    except TaskError as error:
+                        build.exclude(task.task_id, Failure.of(error))
+                        continue
+                uses.append((task, architecture, context, id(plan)))
+    found = build.executor.results("images", list(jobs.values()), tolerate_faults=build.tolerates_faults)
+    results = dict(zip(jobs, found, strict=True))
+
+    routed: dict[tuple[str, str], dict[str, Image]] = {}
+    for task, architecture, context, plan_id in uses:
+        result = results[plan_id]
+        if isinstance(result, BuiltImage):
+            image = result.image
+            routed.setdefault((task.task_id, architecture), {})[context] = image
+            sbom, files = sbom_path(work.stores.images, image), partial(_context, work, task.sha256, context)
+            build.images.setdefault(image.file, ImageSource(image, result.log, result.provided, sbom, files))
+        else:
+            build.exclude(task.task_id, Failure.of(result))
+    for task in build.candidates():
+        routes = {arch: Route(task, routed[task.task_id, arch]) for arch in build.plans[task.task_id]}
+        build.entries[task.task_id] = replace(build.entries[task.task_id], routes=routes)
+
+
+def _context(work: WorkFolder, task_sha256: str, context: str) -> TaskFiles:
+    return subtree(work.task_files(task_sha256), context)

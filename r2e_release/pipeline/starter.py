@@ -1,0 +1,88 @@
+"""A first release.yaml, fitted to what a source holds."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+
+from r2e_release.pipeline.config import Config
+from r2e_release.pipeline.planning import Prepared, prepare_tasks, source_cache
+from r2e_release.runtime.architecture import host_architecture
+from r2e_release.runtime.errors import InputError
+from r2e_release.tasks.options import SelectOptions, SourceOptions
+from r2e_release.tasks.selection import plan_selection
+from r2e_release.tasks.sources import open_source
+
+#: A larger source starts with the buffer and the minimum of the reference release.
+_BUFFER, _MINIMUM = 1280, 1000
+_HUB = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)/?")
+
+
+def source_options(source: str, revision: str | None, subdirectory: str | None) -> SourceOptions:
+    if os.path.exists(source):
+        return SourceOptions(path=Path(os.path.abspath(source)), subdirectory=subdirectory)
+    hub = _HUB.fullmatch(source)
+    if (
+        not hub
+        or re.search(r"\.(parquet|tar|tgz|gz|zst)$", source)
+        or os.path.isdir(source.partition("/")[0])
+    ):
+        raise InputError(
+            f"the source {source} does not exist",
+            hint="Name a folder, a parquet file, a tar archive, a release, or a Hub dataset as ORG/NAME.",
+        )
+    return SourceOptions(hub=hub[1], revision=revision, subdirectory=subdirectory)
+
+
+def starter_configuration(options: SourceOptions | None, folder: Path) -> str:
+    """The text of a configuration that will lie in `folder`."""
+    facts: dict[str, object] = {"name": "my-release", "path": "tasks"}
+    if options:
+        facts = _look_at(options, folder)
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)  # YAML, so no autoescape
+    environment.filters["yaml"] = _scalar
+    template = environment.from_string(Path(__file__).with_name("release.yaml.j2").read_text())
+    return template.render(architecture=host_architecture(), **facts)
+
+
+def _look_at(options: SourceOptions, folder: Path) -> dict[str, object]:
+    config = Config("", options, folder, SelectOptions(buffer=_BUFFER))
+    with source_cache(config, None) as cache:
+        source = open_source(options, cache)
+        selection = plan_selection(source, config.select)
+        prepared = [
+            p for _, p in prepare_tasks(source, selection.decisions, config) if isinstance(p, Prepared)
+        ]
+        bases = Counter(
+            reference
+            for task in prepared
+            for plans in task.plans.values()
+            for plan in plans.values()
+            for reference in plan.references
+        )
+    repositories = Counter(decision.repository for decision in selection.decisions if decision.repository)
+    large = len(selection.decisions) > _BUFFER
+    origin = options.path.name.partition(".")[0] if options.path else options.subdirectory or options.hub
+    return {
+        "name": re.sub(r"[^\w.-]+", "-", (origin or "").rpartition("/")[2]).strip("-.") or "my-release",
+        "path": options.path and min(os.path.relpath(options.path, folder), str(options.path), key=len),
+        "hub": options.hub,
+        "revision": selection.pin.revision,
+        "subdirectory": options.subdirectory,
+        "tasks": len(selection.decisions),
+        "usable": len(prepared),
+        "buffer": _BUFFER if large else None,
+        "minimum": min(_MINIMUM, max(1, len(prepared) * _MINIMUM // _BUFFER)) if large else 1,
+        "repositories": [name for name, _ in repositories.most_common()],
+        "bases": [name for name, _ in bases.most_common()],
+    }
+
+
+def _scalar(value: object) -> str:
+    text = str(value)
+    return text if re.fullmatch(r"[A-Za-z./][\w./-]*", text) and text.lower() != "null" else json.dumps(text)
