@@ -1,0 +1,112 @@
+"""Where commits come from, and whose fault it is when they don't come."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from r2e_release.mirrors.repository import GitError, Repository
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.tasks.commands import github_name
+
+CONFIGURED = "its entry in mirrors.remotes"
+
+_COMMITS_PER_FETCH = 1000  # keeps the command line short
+_NO_SUCH_COMMIT = re.compile(r"not our ref|(?:couldn't find|no such) remote ref|bad object|necessary objects")
+_ONLY_BY_REF = re.compile(r"unadvertised object|does not support shallow")
+_NO_SUCH_REPOSITORY = re.compile(
+    r"repository( '.*')? not found|does not appear to be a git repo|is this a git repo|not exported"
+    r"|could not read username|authentication failed|returned error: (?:404|410|451)",
+    re.IGNORECASE,
+)
+# A clone that the user has named is trusted, whoever owns it.
+_LOCAL_UPLOAD_PACK = "--upload-pack=git -c safe.directory='*' upload-pack"
+
+
+class UnreachableError(InfrastructureError):
+    """A remote gave no answer that says anything about a commit."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    location: str  # a URL, or an absolute path
+    public: str  # the URL that relative submodules start from
+    label: str  # how decisions name it: never by a path, host or credential of this site
+
+    @property
+    def folder(self) -> Path | None:
+        path = self.location.removeprefix("file://")
+        return Path(path) if os.path.isabs(path) else None
+
+
+def github_url(repository: str) -> str:
+    return f"https://github.com/{repository}.git"
+
+
+def configured_remote(url: str, remotes: Mapping[str, str]) -> Remote | None:
+    """The entry of `mirrors.remotes` for `url`: by `owner/name` in any letter case, or by the URL itself."""
+
+    def key(name: str) -> str:
+        return (github_name(name) or name.rstrip("/").removesuffix(".git")).lower()
+
+    location = next((location for name, location in remotes.items() if key(name) == key(url)), None)
+    return Remote(location, url, CONFIGURED) if location else None
+
+
+def remote_of(repository: str, remotes: Mapping[str, str]) -> Remote:
+    url = github_url(repository)
+    return configured_remote(url, remotes) or Remote(url, url, url)
+
+
+def fetch(into: Repository, remote: Remote, commits: Collection[str], history: str) -> dict[str, str]:
+    """Fetch in as few round trips as the remote allows. Returns why each missing commit is missing."""
+    wanted = sorted(commits)
+    try:
+        for start in range(0, len(wanted), _COMMITS_PER_FETCH):
+            _fetch_by_id(into, remote, wanted[start : start + _COMMITS_PER_FETCH], history)
+    except GitError as error:
+        if _NO_SUCH_REPOSITORY.search(error.words):
+            return dict.fromkeys(commits, f"there is no readable repository at {remote.label}")
+        raise UnreachableError(
+            f"cannot fetch from {remote.label}: {error.words}",
+            hint="Run `build --until fetch` where it can be reached, or name a clone in mirrors.remotes.",
+        ) from error
+    return dict.fromkeys(set(commits) - into.commits_among(commits), f"{remote.label} has no such commit")
+
+
+def answers(repository: Repository, remote: Remote) -> bool:
+    try:
+        repository.run("ls-remote", "--", remote.location, "HEAD")
+    except GitError:
+        return False
+    return True
+
+
+def _fetch_by_id(into: Repository, remote: Remote, commits: list[str], history: str) -> None:
+    # Without --no-tags, git brings the tags that point into what it has fetched.
+    options = ["--update-shallow"] if history == "ancestors" else ["--depth=1", "--no-tags"]
+    while commits:
+        try:
+            _fetch(into, remote, options, [f"+{commit}:refs/wanted/{commit}" for commit in commits])
+            return
+        except GitError as error:
+            if _ONLY_BY_REF.search(error.words):
+                _fetch(into, remote, ["--update-shallow", "--tags"], ["+refs/heads/*:refs/branches/*"])
+                return
+            if not _NO_SUCH_COMMIT.search(error.words):
+                raise
+            blamed = {commit for commit in commits if commit in error.words}
+        if blamed:
+            commits = [commit for commit in commits if commit not in blamed]
+        else:
+            half = len(commits) // 2
+            _fetch_by_id(into, remote, commits[:half], history)
+            commits = commits[half:] if half else []
+
+
+def _fetch(into: Repository, remote: Remote, options: list[str], refspecs: list[str]) -> None:
+    local = [_LOCAL_UPLOAD_PACK] if remote.folder else []
+    into.run("fetch", "-q", "--no-recurse-submodules", *local, *options, "--", remote.location, *refspecs)

@@ -1,0 +1,132 @@
+"""Make a task run offline, and keep a record of every change."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import re
+import textwrap
+from dataclasses import replace
+
+from r2e_release.runtime.errors import TaskError
+from r2e_release.runtime.route import HOOK, TaskInfo
+from r2e_release.runtime.taskfiles import TaskFile, TaskFiles
+from r2e_release.runtime.text import decode
+from r2e_release.tasks import hook
+from r2e_release.tasks.commands import guarded_setup
+from r2e_release.tasks.instruction import find_preamble
+from r2e_release.tasks.model import Change, Task
+from r2e_release.tasks.origin import R2E_INFO, TESTBED
+from r2e_release.tasks.reading import digest_of
+from r2e_release.tasks.repairs import repairs
+
+#: R2E-Gym's tasks for these use the image's binary packages, and do not install the checkout.
+_NOT_INSTALLED = ("numpy", "pandas", "matplotlib", "orange3")
+_ACTIVATION = re.compile(r"^(?:source \S+|\. \S+|conda activate \S+)$", re.MULTILINE)
+
+
+class _Edits:
+    """A task's files, and why each differs from what it was."""
+
+    def __init__(self, files: TaskFiles) -> None:
+        self.files = dict(files)
+        self.reasons: dict[str, list[str]] = {}
+
+    def put(self, path: str, file: TaskFile, why: str) -> None:
+        if self.files.get(path) != file:
+            self.files[path] = file
+            self.reasons.setdefault(path, []).append(why)
+
+
+def patch_task(task: Task, history: str) -> tuple[Task, tuple[Change, ...]]:
+    """The task as a release holds it, and its changes by path. Patching the result again changes nothing."""
+    edits = _Edits(task.files)
+    for path, file, why in repairs(task.files):
+        edits.put(path, file, why)
+    if task.info.base_commit:
+        _add_hook(edits, task.info, history)
+        _replace_preamble(edits, task.info)
+    if not edits.reasons:
+        return task, ()
+    changes = tuple(
+        _change(task.info.task_id, path, "; ".join(reasons), task.files.get(path), edits.files[path])
+        for path, reasons in sorted(edits.reasons.items())
+    )
+    return Task(replace(task.info, sha256=digest_of(edits.files)), edits.files), changes
+
+
+def _add_hook(edits: _Edits, info: TaskInfo, history: str) -> None:
+    files = edits.files
+    if earlier := hook.our_hook(files):
+        commands = hook.hooks_commands(earlier)
+    else:
+        commands = _setup_commands(files, info)
+        if hook.OWN_HOOK in files:
+            raise TaskError(
+                "invalid-task", f"{hook.OWN_HOOK} is where a task's own hook is moved to: rename it"
+            )
+        if HOOK in files:
+            edits.put(
+                hook.OWN_HOOK, replace(files[HOOK], mode=0o755), f"the task's own hook, which {HOOK} runs"
+            )
+    own = decode(files[hook.OWN_HOOK].data) if hook.OWN_HOOK in files else None
+    script = hook.write_hook(info, history, commands, own)
+    files.pop("setup_files", None)  # an empty folder needs its entry no longer
+    edits.put(HOOK, TaskFile(script.encode(), 0o755), "checks out the base commit and does the installs")
+
+
+def _setup_commands(files: TaskFiles, info: TaskInfo) -> str:
+    """What the instruction asks for. Where a note has replaced that, what the solution would have done."""
+
+    def text(path: str) -> str:
+        return decode(files[path].data) if path in files else ""
+
+    if preamble := find_preamble(text("instruction.md")):
+        return hook.without_checkout(preamble.script, info, TESTBED)
+    if guarded := guarded_setup(text("solution/solve.sh")):
+        return hook.without_checkout(textwrap.dedent(guarded), info, TESTBED)
+    if not any(path in files for path in R2E_INFO):
+        return ""
+    installs = hook.template("r2e_installs.sh")
+    is_installed = (info.repository or "").lower().rpartition("/")[2] not in _NOT_INSTALLED
+    return installs if is_installed else installs.splitlines(keepends=True)[-1]
+
+
+def _replace_preamble(edits: _Edits, info: TaskInfo) -> None:
+    file = edits.files.get("instruction.md")
+    text = file.data.decode() if file else ""
+    preamble = find_preamble(text)
+    if not file or not preamble:
+        return
+    # The hook's shell is not the agent's, so the agent must still be told what to activate.
+    activation = " && ".join(_ACTIVATION.findall(preamble.script))
+    note = hook.fill(
+        "note.md",
+        CHECKOUT=info.checkout or "",
+        COMMIT=info.base_commit or "",
+        ACTIVATE=f" To enter its environment, run `{activation}`." if activation else "",
+    )
+    if "\r\n" in text[preamble.start : preamble.end]:
+        note = note.replace("\n", "\r\n")
+    data = (text[: preamble.start] + note + text[preamble.end :]).encode()
+    edits.put("instruction.md", replace(file, data=data), "the hook does what the set-up section asked for")
+
+
+def _change(task_id: str, path: str, why: str, before: TaskFile | None, after: TaskFile) -> Change:
+    def lines(file: TaskFile | None) -> list[str]:
+        text = file.data.decode(errors="replace") if file else ""
+        return [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if text else []
+
+    diff = "".join(
+        difflib.unified_diff(lines(before), lines(after), f"a/{path}" if before else "/dev/null", f"b/{path}")
+    )
+    if before and before.mode != after.mode:
+        diff = f"old mode {before.mode:o}\nnew mode {after.mode:o}\n{diff}"
+    return Change(
+        task_id=task_id,
+        path=path,
+        why=why,
+        before_sha256=hashlib.sha256(before.data).hexdigest() if before else None,
+        after_sha256=hashlib.sha256(after.data).hexdigest(),
+        diff=diff,
+    )
