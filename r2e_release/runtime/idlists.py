@@ -1,0 +1,108 @@
+"""Lists of task ids, as people and programs save them: text, CSV, JSON or JSONL."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.text import read_text
+
+_ID_NAMES = ("taskid", "taskids", "task", "tasks", "taskname", "id", "ids", "path")  # the best first
+_DELIMITERS = ",;\t|"
+_BLANKS = " \t\xa0\u200b\ufeff\x1a"
+_FORMS = "Give one id on each line, or a CSV, JSON or JSONL file with a task_id field."
+
+
+def read_ids(path: Path) -> tuple[str, ...]:
+    """The ids in `path`, each once, in their order there."""
+    text = read_text(path, "task list")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file", hint=f"Save a spreadsheet as CSV. {_FORMS}")
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the list", hint="Run `git lfs pull`.")
+    lines = [
+        (number, line)
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip(_BLANKS + _DELIMITERS) and not line.lstrip(_BLANKS).startswith(("#", "//"))
+    ]
+    is_json = bool(lines) and lines[0][1].lstrip(_BLANKS).startswith(("[", "{"))
+    ids = _from_json(path, lines) if is_json else _from_rows(path, lines)
+    return tuple(dict.fromkeys(name for name in (item.strip(_BLANKS).rstrip("/") for item in ids) if name))
+
+
+def _id_field(names: list[str]) -> int | None:
+    plain = [re.sub(r"[\W_]", "", name).lower() for name in names]
+    return next((plain.index(name) for name in _ID_NAMES if name in plain), None)
+
+
+def _from_json(path: Path, lines: list[tuple[int, str]]) -> Iterator[str]:
+    try:
+        documents = [(1, json.loads("\n".join(line for _, line in lines)))]
+    except (ValueError, RecursionError) as whole:
+        documents = []
+        for number, line in lines:
+            try:
+                documents.append((number, json.loads(line)))
+            except (ValueError, RecursionError) as error:
+                where, cause = (f"{path}:{number}", error) if documents else (str(path), whole)
+                raise InputError(f"{where}: not valid JSON: {cause}", hint=_FORMS) from cause
+    for number, document in documents:
+        yield from _ids_in(document, f"{path}:{number}" if len(documents) > 1 else str(path))
+
+
+def _ids_in(value: object, where: str) -> Iterator[str]:
+    field = _id_field(list(value)) if isinstance(value, dict) else None
+    if isinstance(value, (str, int)) and not isinstance(value, bool):
+        yield str(value)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _ids_in(item, where)
+    elif isinstance(value, dict) and field is not None:
+        inner = list(value.values())[field]
+        yield from inner if isinstance(inner, dict) else _ids_in(inner, where)  # a census maps ids to counts
+    else:
+        raise InputError(f"{where}: there is no task_id in {json.dumps(value):.80}", hint=_FORMS)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+def _from_rows(path: Path, lines: list[tuple[int, str]]) -> Iterator[str]:
+    for index, (_, line) in enumerate(lines[:10]):  # a spreadsheet may have a title above its header
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            header = _cells(line, delimiter)
+            column = _id_field(header)
+            # Further down a plain list, `task` is an id like any other.
+            if column is not None and (index == 0 or len(header) > 1 or "id" in header[0].lower()):
+                yield from _column(path, lines[index + 1 :], delimiter, header, column)
+                return
+    for number, line in lines:
+        line = re.sub(r"^\s*[-*]\s+|\s+#.*$", "", line).strip(_BLANKS + _DELIMITERS)
+        cells = _cells(line, max(_DELIMITERS, key=line.count))
+        if len(cells) > 1 and len(lines) > 1:
+            raise InputError(
+                f"{path}:{number}: several columns, and no header names one task_id", hint=_FORMS
+            )
+        yield from (cell.strip(_BLANKS).strip("'") for cell in cells)
+
+
+def _column(
+    path: Path, lines: list[tuple[int, str]], delimiter: str, header: list[str], column: int
+) -> Iterator[str]:
+    reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            if len(row) <= column:
+                raise csv.Error(f"the row has no {header[column]}")
+            if row != header:  # files joined with `cat` repeat it
+                yield re.sub(r"""^(?:="(.*)"|'(.*))$""", r"\1\2", row[column])  # spreadsheets' marks for text
+    except csv.Error as error:
+        raise InputError(f"{path}:{lines[reader.line_num - 1][0]}: {error}", hint=_FORMS) from error
