@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from r2e_release.runtime.results import TrialResult
 from r2e_release.runtime.route import Route
 from r2e_release.tasks.decision import FINDINGS, Decision
 from r2e_release.validation.audits.tampering import how_it_won
-from r2e_release.validation.diagnosis import listed
+from r2e_release.validation.diagnosis import installed_copy, listed
 from r2e_release.validation.journal import Journal
 from r2e_release.validation.options import ValidateOptions
 from r2e_release.validation.record import Validation
@@ -44,7 +44,7 @@ def decide(
     decision = Decision(route.task.task_id, route.task.repository, "retained", findings=tuple(findings))
     done = Validation(decision, route.image.architecture, tuple(trials), findings, journal.profile, audited)
     if exclusion:
-        detail = "; ".join([exclusion.detail, *_remarks(exclusion, journal, failed_online)])
+        detail = "; ".join([exclusion.detail, *_remarks(route, exclusion, journal, failed_online)])
         return _excluded(done, exclusion.reason, detail, exclusion.cause, exclusion.trial)
     for finding, detail in findings.items():
         if finding in options.exclude_findings:
@@ -110,13 +110,18 @@ def _findings(route: Route, journal: Journal, options: ValidateOptions) -> dict[
     return {name: found[name] for name in FINDINGS if name in found}
 
 
-def _remarks(exclusion: Exclusion, journal: Journal, failed_online: Sequence[str]) -> list[str]:
-    if exclusion.reason == "nop-passed":
-        leak = (journal.leaks or {}).get("answer-leak")
-        return [f"the tests may be using a copy that is fixed already: {leak}"] if leak else []
+def _remarks(
+    route: Route, exclusion: Exclusion, journal: Journal, failed_online: Sequence[str]
+) -> Iterator[str]:
+    """What else is known that may explain it."""
+    if exclusion.reason == "nop-passed" and (leak := (journal.leaks or {}).get("answer-leak")):
+        yield f"the tests may be using a copy that is fixed already: {leak}"
+    if exclusion.reason == "oracle-failed" and route.task.checkout:
+        log = exclusion.trial.logs.get("verifier", "")
+        if copy := installed_copy(log, route.task.repository or ""):
+            yield f"the tests ran the installed copy in {copy}, not the checkout"
     if exclusion.reason in ("setup-failed", "oracle-failed", "no-reward") and failed_online:
-        return [f"not installable online either: {listed(failed_online)}"]
-    return []
+        yield f"not installable online either: {listed(failed_online)}"
 
 
 def _excluded(

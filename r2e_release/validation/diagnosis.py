@@ -114,6 +114,15 @@ def nothing_ran(logs: Logs) -> bool:
     return any(_NOTHING_RAN.search(text) for text in logs.texts)
 
 
+def installed_copy(log: str, repository: str) -> str | None:
+    """Where a traceback passes through an installed package that has the repository's name."""
+    package = re.escape(repository.rpartition("/")[2].replace("-", "_"))
+    match = re.search(
+        rf"\b(?:site|dist)-packages/(?:[^/\s]+\.egg/)?{package}(?=/|\.py\b)", log, re.IGNORECASE
+    )
+    return match[0] if match else None
+
+
 def listed(names: Sequence[str]) -> str:
     shown = ", ".join(one_line(name) for name in names[:_NAMES_SHOWN])
     return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO
 
 _INDEX_START = b"\xfftOc\0\0\0\2"
-_PACK_START = re.compile(rb"(?:\A|\n\n)PACK\0\0\0\2(....)", re.DOTALL)
+_PACK_START = re.compile(rb"(?:\A|\n\n)PACK\0\0\0\x02(....)", re.DOTALL)
 _ID_BYTES = 20
 _BLOB, _OFFSET_DELTA, _ID_DELTA = 3, 6, 7
 _PACK_BYTES = 256 << 20  # read of a pack that has no index
