@@ -51,4 +51,3 @@ class ReleaseContents:
     warnings: Sequence[str] = ()
     #: Local paths and names. They are masked in logs and details, and refused in the configuration and lock.
     private: Sequence[str] = ()
-    hidden: Sequence[Path] = ()  # out of the smoke's reach: the work folder, the source, local remotes

@@ -1,0 +1,36 @@
+"""`r2e-release verify`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from r2e_release.cli.output import json_option, plain, print_json
+from r2e_release.release import verifying
+from r2e_release.rollouts.verifying import is_export, verify_export
+from r2e_release.runtime.errors import GateError
+from r2e_release.runtime.release.checksums import read_checksums
+
+
+@click.command()
+@click.argument("release", type=click.Path(path_type=Path))
+@json_option
+def verify(release: Path, as_json: bool) -> None:
+    """Check the checksums, schemas and cross-references of RELEASE, a release or a rollout export.
+
+    Names every file that is missing, changed or extra. A runtime folder, Harbor's jobs, the Hub's cache and
+    .gitattributes are not extras.
+    """
+    problems = verify_export(release) if is_export(release) else verifying.verify(release)
+    if as_json:
+        print_json({"ok": not problems, "problems": problems})
+    elif problems:
+        click.echo("\n".join(plain(str(problem)) for problem in problems))
+    else:
+        click.echo(f"OK: {len(read_checksums(release)):,} files, and the manifests agree")
+    if problems:
+        raise GateError(
+            f"{release} has {len(problems):,} problem{'s' if len(problems) > 1 else ''}",
+            hint="Download or copy missing and changed files again, and move extra ones away.",
+        )

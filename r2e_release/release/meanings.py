@@ -1,0 +1,25 @@
+"""What each reason and finding means, for the card and the report."""
+
+MEANINGS = {
+    "repository-excluded": "The configuration leaves its repository out",
+    "outside-buffer": "The selection did not draw it",
+    "invalid-task": "Its files are not a usable Harbor task",
+    "empty-instruction": "Its instruction says nothing",
+    "no-solution": "It has no reference solution",
+    "unsupported": "It needs what a rootless sandbox cannot give",
+    "commit-unavailable": "Its base commit could not be fetched",
+    "already-solved": "Its solution equals the base commit",
+    "image-build-failed": "Its image did not build",
+    "setup-failed": "Its set-up hook failed",
+    "oracle-failed": "The reference solution did not pass",
+    "nop-passed": "Doing nothing earned a reward",
+    "no-reward": "The verifier wrote no usable reward",
+    "timeout": "A trial ran past the task's own limit",
+    "flaky": "Its attempts disagreed",
+    "infrastructure": "The building machine kept failing on it",
+    "answer-leak": "The agent can read the fixed content",
+    "tests-visible": "The agent can read the hidden tests",
+    "replay-failed": "The solution's change to the code does not pass by itself",
+    "tamperable": "A planted reward or test hook passes with no fix",
+    "no-terminal": "Harbor's tmux session cannot be started",
+}

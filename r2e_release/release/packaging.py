@@ -1,0 +1,220 @@
+"""Writes all of a release that its smoke needs. Equal contents give equal files."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from r2e_release import __version__
+from r2e_release.mirrors.packing import pack_mirrors
+from r2e_release.release import archives
+from r2e_release.release.contents import ImageSource, ReleaseContents
+from r2e_release.release.evidence import (
+    Evidence,
+    clean_tasks,
+    count_decisions,
+    failure_log,
+    summarize,
+    write_evidence,
+)
+from r2e_release.release.masking import Masker
+from r2e_release.release.shipping import shipped_code
+from r2e_release.runtime.errors import GateError, InputError
+from r2e_release.runtime.files import write_bytes, write_json, write_jsonl
+from r2e_release.runtime.records import dump
+from r2e_release.runtime.release import layout
+from r2e_release.runtime.release.checksums import hash_files, own_files, write_checksums
+from r2e_release.runtime.release.rows import route_row
+from r2e_release.runtime.release.trees import copy_file
+from r2e_release.runtime.route import Route
+from r2e_release.tasks.decision import Decision
+
+CLEAN = "clean"
+_RESERVED = ("all", CLEAN, "source-task-decisions", "task-routing")
+
+Routes = Mapping[str, Sequence[Route]]
+
+
+def check_subset_names(names: Iterable[str]) -> None:
+    """A subset's name becomes a file's, a folder's and a column's."""
+    taken = {archives.subset_column(name): name for name in _RESERVED}
+    for name in names:
+        column = archives.subset_column(name)
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+            raise InputError(f"{name!r} cannot name a subset", hint="Use letters, digits, `.`, `_` and `-`.")
+        if column in taken:
+            raise InputError(
+                f"the subset name {name!r} is taken by {taken[column]!r}", hint="Choose another."
+            )
+        taken[column] = name
+
+
+def write_release(contents: ReleaseContents, folder: Path) -> None:
+    """Fill `folder`, but for the card, the report and the smoke, which `seal_release` adds."""
+    check_subset_names(contents.subsets)
+    decisions = sorted(contents.decisions, key=lambda decision: decision.task_id)
+    routes = {
+        architecture: sorted(unsorted, key=lambda route: route.task.task_id)
+        for architecture, unsorted in contents.routes.items()
+    }
+    if not (routes and all(routes.values())):
+        raise GateError("no task was retained, so there is nothing to release")
+    mask = Masker(contents.private)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    _write_provenance(contents, folder, mask)
+    evidence = write_evidence(contents, folder, mask)
+    write_json(folder / layout.SUMMARY, summarize(decisions, evidence, [*map(mask, contents.warnings)]))
+    subsets = {**contents.subsets, CLEAN: clean_tasks(decisions, evidence.verdicts)}
+    names = archives.write_tasks(folder, routes, contents.task_tar, subsets)
+    _write_decisions(contents, folder, decisions, mask)
+    write_jsonl(
+        folder / layout.ROUTING,
+        (
+            route_row(route) | dump(names[route.task.task_id])
+            for per_architecture in zip(*routes.values(), strict=True)
+            for route in per_architecture
+        ),
+    )
+    repositories = {decision.task_id: decision.repository for decision in decisions}
+    for name, task_ids in subsets.items():
+        rows = ({"task_id": task_id, "repository": repositories[task_id]} for task_id in sorted(task_ids))
+        write_jsonl(folder / layout.subset_path(name), rows)
+    images = _write_images(contents, folder, routes, mask)
+    _write_wheelhouse(contents, folder, routes)
+    _write_mirrors(contents, folder, routes)
+    for path, source in shipped_code().items():
+        copy_file(source, folder / path)
+    _write_manifest(contents, folder, evidence, images, {name: len(ids) for name, ids in subsets.items()})
+
+
+def _write_provenance(contents: ReleaseContents, folder: Path, mask: Masker) -> None:
+    texts = {
+        layout.CONFIGURATION: contents.configuration,
+        layout.LOCK: json.dumps(dump(contents.lock), indent=2, ensure_ascii=False) + "\n",
+        layout.SOURCE: json.dumps(dump(contents.source) | {"tasks": len(contents.decisions)}, indent=2)
+        + "\n",
+    }
+    for path, text in texts.items():
+        if found := mask.find(text):
+            raise GateError(
+                f"{path} would name {found}, which belongs to this machine",
+                hint="Take it out of the configuration. No release was sealed.",
+            )
+        write_bytes(folder / path, text.encode())
+    write_jsonl(folder / layout.PATCHES, contents.changes)
+
+
+def _write_decisions(
+    contents: ReleaseContents, folder: Path, decisions: Iterable[Decision], mask: Masker
+) -> None:
+    def row(decision: Decision) -> dict[str, Any]:
+        log = contents.failure_logs.get(decision.task_id)
+        masked: dict[str, Any] = dump(dataclasses.replace(decision, detail=mask(decision.detail)))
+        return masked | {"log": failure_log(log)} if log else masked
+
+    write_jsonl(folder / layout.DECISIONS, map(row, decisions))
+
+
+def _write_images(contents: ReleaseContents, folder: Path, routes: Routes, mask: Masker) -> list[Any]:
+    """Returns their entries in the manifest."""
+    used = [image for some in routes.values() for route in some for image in route.images.values()]
+    tasks = Counter(image.file for image in used)
+    sources = {image.file: ImageSource(image) for image in used}
+    sources |= {source.image.file: source for source in contents.images if source.image.file in tasks}
+    entries = []
+    with archives.writing_archive(folder / layout.CONTEXTS) as add_context:
+        for file, source in sorted(sources.items()):
+            if not (contents.stores.images / file).is_file():
+                raise archives.damaged_cache(f"the image {file}")
+            copy_file(contents.stores.images / file, folder / layout.IMAGES / file)
+            stem = file.removesuffix(".sif")
+            add_context(f"{stem}/", source.context())
+            sbom = f"provenance/sbom/{stem}.cdx.json"
+            if source.sbom:
+                copy_file(source.sbom, folder / sbom)
+            entries.append(
+                dump(source.image)
+                | {
+                    "size": (folder / layout.IMAGES / file).stat().st_size,
+                    "tasks": tasks[file],
+                    "provided": [*map(mask, source.provided)],
+                    "sbom": sbom if source.sbom else None,
+                }
+            )
+    return entries
+
+
+def _write_wheelhouse(contents: ReleaseContents, folder: Path, routes: Routes) -> None:
+    rows = []
+    for architecture, some in routes.items():
+        images = {image.file for route in some for image in route.images.values()}
+        for_images = {wheel for image in images for wheel in contents.image_wheels.get(image, ())}
+        wheels = for_images.union(*(route.wheels for route in some))
+        written = archives.write_wheels(
+            folder / layout.wheels_path(architecture), contents.stores.wheels, wheels
+        )
+        rows += [
+            {
+                "wheel": wheel,
+                "architecture": architecture,
+                "sha256": digest,
+                "size": size,
+                "for_image": wheel in for_images,
+            }
+            for wheel, (digest, size) in written.items()
+        ]
+    write_jsonl(folder / layout.WHEELS, rows)
+
+
+def _write_mirrors(contents: ReleaseContents, folder: Path, routes: Routes) -> None:
+    pins = defaultdict(set)
+    for route in next(iter(routes.values())):
+        if route.task.repository and route.task.base_commit:
+            pins[route.task.repository].add(route.task.base_commit)
+    if pins:
+        ordered = {repository: sorted(commits) for repository, commits in sorted(pins.items())}
+        pack_mirrors(contents.stores.mirrors, ordered, contents.history, folder / layout.MIRRORS)
+
+
+def _write_manifest(
+    contents: ReleaseContents, folder: Path, evidence: Evidence, images: list[Any], subsets: Mapping[str, int]
+) -> None:
+    """dataset_manifest.json, and a SHA256SUMS of the files so far."""
+    digests = {}
+    for path, digest in sorted(hash_files(folder, own_files(folder)).items()):
+        if isinstance(digest, OSError):
+            raise digest
+        digests[path] = digest
+    for image in images:
+        if digests[f"{layout.IMAGES}/{image['file']}"] != image["sha256"]:
+            raise archives.damaged_cache(f"the image {image['file']}")
+    profiles = [profile for some in evidence.profiles.values() for profile in some]
+    manifest = {
+        "format": layout.FORMAT,
+        "format_version": layout.FORMAT_VERSION,
+        "name": contents.name,
+        "tool_version": __version__,
+        "source": contents.source,
+        "counts": count_decisions(contents.decisions),
+        "subsets": subsets,
+        "architectures": list(contents.routes),
+        "emulated": sorted({profile.architecture for profile in profiles if profile.emulated}),
+        "profile": next(iter(profiles), None),
+        "profiles": evidence.profiles,
+        "reward_rule": contents.rule,
+        "history": contents.history,
+        "images": images,
+        "digests": {
+            path: digest
+            for path, digest in digests.items()
+            if not path.startswith((f"{layout.CODE}/", f"{layout.IMAGES}/"))
+        },
+    }
+    write_json(folder / layout.MANIFEST, manifest)
+    write_checksums(folder, digests)

@@ -1,0 +1,180 @@
+"""validation/report.html: one page that loads nothing. Its script draws 50 tasks at a time."""
+
+from __future__ import annotations
+
+import bisect
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from r2e_release.release.card import facts
+from r2e_release.release.evidence import Verdict
+from r2e_release.release.pages import render
+from r2e_release.release.reading import Release
+from r2e_release.runtime.files import write_bytes
+from r2e_release.runtime.release import layout
+
+_MOST_ROWS = 50_000  # past this, tasks that were not selected stay out of the table
+_MOST_LOGS, _LOG_END = 2_000, 1_500
+_MOST_CAUSES = 100
+_PHASES = ("setup", "start", "agent", "verify", "stop")
+_BIN_EDGES = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Cause:
+    reason: str
+    text: str
+    tasks: Sequence[Row]
+
+
+def write_report(release: Release) -> None:
+    decisions = list(release.rows(layout.DECISIONS))
+    everything = len(decisions) <= _MOST_ROWS
+    decisions = [row for row in decisions if everything or row["decision"] != "not-selected"]
+    verdicts, trials = defaultdict(list), defaultdict(list)
+    for verdict in release.verdicts():
+        verdicts[verdict.task_id].append(verdict)
+    for trial in release.rows(layout.TRIALS):
+        trials[trial["task_id"]].append(trial)
+    causes = _causes(decisions, verdicts)
+    cause_of = {row["task_id"]: index for index, cause in enumerate(causes) for row in cause.tasks}
+    logs, log_of = _log_ends(release, causes, verdicts)
+    tasks = [
+        _task_row(row, verdicts[row["task_id"]], trials[row["task_id"]])
+        | {"cause": cause_of.get(row["task_id"]), "log": log_of.get(row["task_id"])}
+        for row in decisions
+    ]
+    every_trial = [trial for some in trials.values() for trial in some]
+    page = render(
+        "report.html",
+        **facts(release),
+        everything=everything,
+        images=_images(decisions, verdicts),
+        causes=causes[:_MOST_CAUSES],
+        other_causes=len(causes[_MOST_CAUSES:]),
+        phases=_PHASES,
+        times=_times(every_trial),
+        histogram=_histogram(every_trial),
+        data={"tasks": [{key: value for key, value in task.items() if value or value == 0} for task in tasks]}
+        | {"logs": logs},
+    )
+    write_bytes(release.root / layout.REPORT, page.encode(errors="replace"))
+
+
+def _seconds(trial: Row) -> float:
+    return float(sum(trial["phases"].values()))
+
+
+def _where(architecture: str, emulated: bool) -> str:
+    return f"{architecture} (emulated)" if emulated else architecture
+
+
+def _task_row(decision: Row, verdicts: Sequence[Verdict], trials: Sequence[Row]) -> dict[str, Any]:
+    details = {name: detail for verdict in verdicts for name, detail in verdict.findings.items()}
+    return {
+        "id": decision["task_id"],
+        "repository": decision["repository"],
+        "decision": decision["decision"],
+        "reason": decision["reason"],
+        "detail": decision["detail"],
+        "findings": {name: details.get(name, "") for name in decision["findings"]},
+        "images": [verdict.sif_image[:16] for verdict in verdicts if verdict.sif_image],
+        "trials": [
+            [
+                trial["arm"],
+                trial["attempt"],
+                _where(trial["architecture"], trial["emulated"]),
+                trial["outcome"] if trial["reward"] is None else trial["reward"],
+                round(_seconds(trial), 2),
+            ]
+            for trial in trials
+        ],
+    }
+
+
+def _blamed(verdicts: Sequence[Verdict], reason: str) -> Verdict | None:
+    return next((verdict for verdict in verdicts if verdict.reason == reason), None)
+
+
+def _causes(decisions: Sequence[Row], verdicts: Mapping[str, Sequence[Verdict]]) -> list[_Cause]:
+    """Exclusions that went the same way, the commonest first."""
+    groups = defaultdict(list)
+    for row in decisions:
+        if row["decision"] == "excluded":
+            verdict = _blamed(verdicts[row["task_id"]], row["reason"])
+            text = (verdict and verdict.cause) or row["detail"].strip().partition("\n")[0]
+            groups[row["reason"], text[:300]].append(row)
+    causes = [_Cause(reason, text, rows) for (reason, text), rows in groups.items()]
+    return sorted(causes, key=lambda cause: (-len(cause.tasks), cause.reason, cause.text))
+
+
+def _log_ends(
+    release: Release, causes: Sequence[_Cause], verdicts: Mapping[str, Sequence[Verdict]]
+) -> tuple[list[str], dict[str, int]]:
+    """The ends of the logs that explain exclusions, and each task's index in them. Causes take turns."""
+    in_turns = sorted(
+        ((turn, row) for cause in causes for turn, row in enumerate(cause.tasks)), key=lambda item: item[0]
+    )
+    candidates = {}
+    for _, row in in_turns[:_MOST_LOGS]:
+        verdict = _blamed(verdicts[row["task_id"]], row["reason"])
+        place = verdict and verdict.blamed_logs
+        names = ("verifier", "agent", "setup") if place else ()
+        candidates[row["task_id"]] = [row.get("log"), *(f"{place}{name}.log" for name in names)]
+    wanted = {path for paths in candidates.values() for path in paths}
+    ends = {path: _end(log) for path, log in release.logs(wanted.__contains__)} if candidates else {}
+    indexes: dict[str, int] = {}
+    log_of = {}
+    for task_id, paths in candidates.items():
+        if end := next(filter(None, map(ends.get, paths)), None):
+            log_of[task_id] = indexes.setdefault(end, len(indexes))
+    return list(indexes), log_of
+
+
+def _end(log: str) -> str:
+    return log if len(log) <= _LOG_END else "…" + log[-_LOG_END:]
+
+
+def _images(decisions: Sequence[Row], verdicts: Mapping[str, Sequence[Verdict]]) -> list[dict[str, Any]]:
+    images: dict[str, dict[str, Any]] = {}
+    for verdict in (verdict for row in decisions for verdict in verdicts[row["task_id"]]):
+        if verdict.sif_image:
+            where = _where(verdict.architecture, verdict.emulated)
+            image = images.setdefault(verdict.sif_image, {"where": where, "tried": 0, "passed": 0})
+            image["tried"] += 1
+            image["passed"] += verdict.decision == "retained"
+    return sorted(({"file": file} | image for file, image in images.items()), key=lambda row: -row["tried"])
+
+
+def _times(trials: Sequence[Row]) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[_where(trial["architecture"], trial["emulated"]), trial["arm"]].append(trial)
+    rows = []
+    for (where, arm), group in groups.items():
+        totals = sorted(map(_seconds, group))
+        rows.append(
+            {
+                "where": where,
+                "arm": arm,
+                "trials": len(group),
+                "phases": [statistics.median(t["phases"].get(phase, 0) for t in group) for phase in _PHASES],
+                "median": statistics.median(totals),
+                "p95": totals[-(-len(totals) * 95 // 100) - 1],
+                "longest": totals[-1],
+            }
+        )
+    return rows
+
+
+def _histogram(trials: Sequence[Row]) -> list[tuple[str, int]]:
+    counts = Counter(bisect.bisect_right(_BIN_EDGES, _seconds(trial)) for trial in trials)
+    edges = [f"{edge:g} s" if edge < 60 else f"{edge // 60:g} min" for edge in _BIN_EDGES]
+    labels = [*(f"< {edge}" for edge in edges), f"≥ {edges[-1]}"]
+    used = range(min(counts, default=0), max(counts, default=-1) + 1)
+    return [(labels[index], counts[index]) for index in used]

@@ -1,0 +1,204 @@
+"""The last gate: no credential of the builder anywhere in a release, and no URL with a password in its records."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import hashlib
+import lzma
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from r2e_release.release.credentials import builders_credentials
+from r2e_release.release.masking import URL_PASSWORD
+from r2e_release.release.reading import Release
+from r2e_release.runtime.errors import GateError, InfrastructureError
+from r2e_release.runtime.files import remove, write_bytes
+from r2e_release.runtime.process import run
+from r2e_release.runtime.records import key_of
+from r2e_release.runtime.release import layout
+from r2e_release.runtime.release.checksums import read_checksums
+from r2e_release.runtime.release.folder import members
+from r2e_release.runtime.release.mirrors import unpack_mirrors
+from r2e_release.runtime.sandbox.programs import find_tool
+from r2e_release.runtime.sandbox.squash import filesystem_offset
+
+_CHUNK = 4 << 20
+_DEEPEST = 6  # layers of compression and archives
+_LONGEST = 16 << 30  # bytes of one decompressed file; more is a decompression bomb
+_SHOWN = 20
+_RECORDS = (
+    layout.CONFIGURATION,
+    layout.LOCK,
+    layout.SOURCE,
+    layout.DECISIONS,
+    layout.VERDICTS,
+    layout.TRIALS,
+    layout.SUMMARY,
+)
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"BZh": bz2.open,
+}
+_NOT_AN_ARCHIVE = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+)
+
+
+def refuse_credentials(release: Release, cache: Path | None = None) -> None:
+    """Raise `GateError`, which says where each one is and never what it is."""
+    found = [*_urls_with_passwords(release)]
+    if secrets := builders_credentials():
+        found += Scanner(secrets, cache).release(release.root)
+    if found:
+        lines = list(dict.fromkeys(found))
+        more = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
+        raise GateError(
+            "\n  ".join(
+                ["no release was sealed, because it would hold credentials:", *lines[:_SHOWN], *more]
+            ),
+            hint="Take them out of the configuration, the task or the image, or list the task under "
+            "`select.except`. If a variable named here holds no secret, unset it for the build.",
+        )
+
+
+def _urls_with_passwords(release: Release) -> Iterator[str]:
+    for path in _RECORDS:
+        with (release.root / path).open(encoding="utf-8") as lines:
+            for number, line in enumerate(lines, 1):
+                if URL_PASSWORD.search(line):
+                    yield f"{path}, line {number}: a URL with a password"
+    for path, log in release.logs(lambda path: True):
+        if URL_PASSWORD.search(log):
+            yield f"{layout.LOGS} > {path}: a URL with a password"
+
+
+class Scanner:
+    """Looks through archives, images and git objects. Large files that were clean are remembered in `cache`."""
+
+    def __init__(self, secrets: Mapping[str, str], cache: Path | None = None) -> None:
+        self._secrets = {os.fsencode(secret): label for secret, label in secrets.items()}
+        self._overlap = max(map(len, self._secrets))
+        self._cache = cache
+        # A slow hash, because the cache's file names must not help anyone guess a password.
+        joined = b"\0".join(sorted(self._secrets))
+        self._fingerprint = hashlib.scrypt(joined, salt=b"r2e-release", n=1 << 14, r=8, p=1).hex()
+
+    def release(self, root: Path) -> Iterator[str]:
+        digests = read_checksums(root)
+        for path, digest in digests.items():
+            if path.startswith(f"{layout.IMAGES}/"):
+                yield from self._once(digest, self._image(root / path, path))
+            elif path.startswith("wheelhouse/"):
+                yield from self._once(digest, self._file(root / path, path))
+            else:
+                yield from self._file(root / path, path)
+        if mirrors := [digest for path, digest in digests.items() if path.startswith(f"{layout.MIRRORS}/")]:
+            yield from self._once(key_of(mirrors), self._mirrors(root / layout.MIRRORS))
+
+    def _once(self, digest: str, search: Iterator[str]) -> list[str]:
+        marker = self._cache and self._cache / f"scanned-{key_of(digest, self._fingerprint)[:32]}"
+        if marker and marker.exists():
+            return []
+        found = list(search)
+        if marker and not found:
+            write_bytes(marker, b"")
+        return found
+
+    def _file(self, path: Path, name: str) -> Iterator[str]:
+        with path.open("rb") as stream:
+            yield from self._inside(stream, name, 0)
+
+    def _inside(self, stream: Any, name: str, depth: int) -> Iterator[str]:
+        """`stream` is read once. A task may hold a broken archive on purpose: that is read as far as it goes."""
+        start = stream.peek(512) if depth < _DEEPEST else b""
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+        with contextlib.suppress(*(_NOT_AN_ARCHIVE if depth else ())):
+            if opener:
+                with opener(stream) as plain:
+                    yield from self._inside(plain, name, depth + 1)
+            elif start[257:262] == b"ustar":
+                with tarfile.open(fileobj=stream, mode="r|") as tar:
+                    for member in members(tar):
+                        if member.isfile():
+                            yield from self._inside(
+                                tar.extractfile(member), f"{name} > {member.name}", depth + 1
+                            )
+            elif start.startswith(b"PK\3\4"):
+                with tempfile.SpooledTemporaryFile(256 << 20) as copy:
+                    shutil.copyfileobj(stream, copy)
+                    with zipfile.ZipFile(copy) as archive:
+                        for entry in archive.infolist():
+                            with archive.open(entry) as inner:
+                                yield from self._inside(inner, f"{name} > {entry.filename}", depth + 1)
+            else:
+                yield from self._plain(stream, name, _LONGEST)
+
+    def _plain(self, stream: Any, name: str, limit: float = float("inf")) -> list[str]:
+        labels: set[str] = set()
+        tail, total = b"", 0
+        while total < limit and (chunk := stream.read(_CHUNK)):
+            text = tail + chunk
+            labels.update(label for secret, label in self._secrets.items() if secret in text)
+            tail, total = text[-self._overlap :], total + len(chunk)
+        return [f"{name}: {label}" for label in sorted(labels)]
+
+    def _output(self, command: Sequence[str | Path], name: str) -> list[str] | None:
+        """None if the command fails."""
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            found = self._plain(process.stdout, name)
+        return None if process.returncode else found
+
+    def _image(self, path: Path, name: str) -> Iterator[str]:
+        yield from self._file(path, name)
+        unsquashfs = [find_tool("unsquashfs"), "-o", str(filesystem_offset(path))]
+        if self._output([*unsquashfs, "-pf", "-", path], name) == []:
+            return
+        # Unpacking tells which file it is, and serves an unsquashfs before 4.6, which cannot stream.
+        with _temporary() as folder:
+            run([*unsquashfs, "-no-xattrs", "-d", folder / "root", path])
+            for parent, folders, files in os.walk(folder / "root"):
+                for entry in (Path(parent, entry) for entry in (*folders, *files)):
+                    inner = f"{name} > /{entry.relative_to(folder / 'root')}"
+                    if not entry.is_symlink():
+                        entry.chmod(0o700)
+                        if entry.is_file():
+                            with entry.open("rb") as stream:
+                                yield from self._plain(stream, inner)
+
+    def _mirrors(self, packed: Path) -> Iterator[str]:
+        with _temporary() as folder:
+            unpack_mirrors(packed, folder / "mirrors")
+            for mirror in sorted((folder / "mirrors").glob("*/*.git")):
+                name = f"{layout.MIRRORS} > {mirror.parent.name}/{mirror.stem}"
+                every_object = ["cat-file", "--batch", "--batch-all-objects", "--unordered"]
+                found = self._output(["git", f"--git-dir={mirror}", *every_object], name)
+                if found is None:
+                    raise InfrastructureError(f"git cannot read the objects of {name}")
+                yield from found
+
+
+@contextlib.contextmanager
+def _temporary() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="r2e-release-scan-"))
+    try:
+        yield folder
+    finally:
+        remove(folder)
