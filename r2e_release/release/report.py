@@ -131,7 +131,7 @@ def _log_ends(
     indexes: dict[str, int] = {}
     log_of = {}
     for task_id, paths in candidates.items():
-        if end := next(filter(None, map(ends.get, paths)), None):
+        if end := next((ends[path] for path in paths if path in ends), None):
             log_of[task_id] = indexes.setdefault(end, len(indexes))
     return list(indexes), log_of
 

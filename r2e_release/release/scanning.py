@@ -1,4 +1,4 @@
-"""The last gate: no credential of the builder anywhere in a release, and no URL with a password in its records."""
+"""The last gate: no credential of the builder in a release, and no URL with a password in its records."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def _urls_with_passwords(release: Release) -> Iterator[str]:
 
 
 class Scanner:
-    """Looks through archives, images and git objects. Large files that were clean are remembered in `cache`."""
+    """Looks through archives, images and git objects. `cache` remembers large files that were clean."""
 
     def __init__(self, secrets: Mapping[str, str], cache: Path | None = None) -> None:
         self._secrets = {os.fsencode(secret): label for secret, label in secrets.items()}
@@ -127,7 +127,7 @@ class Scanner:
             yield from self._inside(stream, name, 0)
 
     def _inside(self, stream: Any, name: str, depth: int) -> Iterator[str]:
-        """`stream` is read once. A task may hold a broken archive on purpose: that is read as far as it goes."""
+        """A task may hold a broken archive on purpose: that is read as far as it goes."""
         start = stream.peek(512) if depth < _DEEPEST else b""
         opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
         with contextlib.suppress(*(_NOT_AN_ARCHIVE if depth else ())):
@@ -168,7 +168,7 @@ class Scanner:
 
     def _image(self, path: Path, name: str) -> Iterator[str]:
         yield from self._file(path, name)
-        unsquashfs = [find_tool("unsquashfs"), "-o", str(filesystem_offset(path))]
+        unsquashfs: list[str | Path] = [find_tool("unsquashfs"), "-o", str(filesystem_offset(path))]
         if self._output([*unsquashfs, "-pf", "-", path], name) == []:
             return
         # Unpacking tells which file it is, and serves an unsquashfs before 4.6, which cannot stream.

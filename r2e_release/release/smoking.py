@@ -44,7 +44,7 @@ def smoke_release(
     hidden: Iterable[Path] = (),
     progress: Callable[[str], None] = lambda line: None,
 ) -> Smoke:
-    """Smoke what `write_release` wrote, with the paths in `hidden` out of reach. A failure is a `GateError`."""
+    """Smoke what `write_release` wrote, with `hidden` out of reach. A failure is a `GateError`."""
     if stored := stored_smoke(folder, cache):
         return stored
     release = ReleaseFolder.open(folder)

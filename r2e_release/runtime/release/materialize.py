@@ -1,7 +1,7 @@
 """Unpacks a release into a runtime folder.
 
-Each part is compared first and replaced in one step where it differs. So a repeat mends damage and disturbs no
-running job, and the jobs of an array can all materialize into one folder.
+Each part is compared first and replaced in one step where it differs. So a repeat mends damage and disturbs
+no running job, and the jobs of an array can all materialize into one folder.
 """
 
 from __future__ import annotations
