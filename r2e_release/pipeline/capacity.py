@@ -23,5 +23,4 @@ def parallel_jobs(scratch: Path, environ: Mapping[str, str] = os.environ) -> int
     cpus = min(cpus, slurm("CPUS_PER_TASK") or slurm("CPUS_ON_NODE") or cpus)
     megabytes = slurm("MEM_PER_NODE") or (slurm("MEM_PER_CPU") or 0) * cpus
     memory = megabytes << 20 or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    existing = next(folder for folder in (scratch, *scratch.absolute().parents) if folder.exists())
-    return max(1, min(cpus, memory // MEMORY_PER_JOB, shutil.disk_usage(existing).free // DISK_PER_JOB))
+    return max(1, min(cpus, memory // MEMORY_PER_JOB, shutil.disk_usage(scratch).free // DISK_PER_JOB))

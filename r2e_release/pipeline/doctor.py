@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release import conda
-from r2e_release.images.hostnetwork import pip_settings
+from r2e_release.images.provisions.upstream import host_upstream
 from r2e_release.pipeline.slurm import client
 from r2e_release.runtime.errors import MachineError
 from r2e_release.runtime.process import run
@@ -67,7 +67,8 @@ def _git() -> Check:
 
 def _network() -> Check:
     try:
-        reach_index()
+        if not host_upstream().links("pip"):
+            raise MachineError("pip's package index does not offer pip itself")
     except MachineError as error:
         fix = (
             "Set HTTPS_PROXY or PIP_INDEX_URL. Or use --executor slurm with slurm.relay from a login node, "
@@ -83,7 +84,9 @@ def _slurm() -> Check:
         run(["squeue", "--noheader", "--name=r2e-release-doctor"], timeout=20)
         return Check("slurm", True, f"it answers; an array holds {client.max_array_size()} tasks", "")
     except MachineError as error:
-        return Check("slurm", False, error.message, "Only --executor slurm needs it; run that on a login node.")
+        return Check(
+            "slurm", False, error.message, "Only --executor slurm needs it; run that on a login node."
+        )
 
 
 def _harbor() -> Check:
@@ -92,7 +95,9 @@ def _harbor() -> Check:
         return Check("harbor", False, "harbor is not on PATH", fix)
     try:
         quiet = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-        version = run(["harbor", "--version"], env={**os.environ, **quiet}, timeout=120).stdout.decode().strip()
+        version = (
+            run(["harbor", "--version"], env={**os.environ, **quiet}, timeout=120).stdout.decode().strip()
+        )
     except MachineError as error:
         return Check("harbor", False, error.message, fix)
     return Check("harbor", True, f"version {version}", "")

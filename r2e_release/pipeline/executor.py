@@ -12,7 +12,7 @@ from r2e_release.pipeline.capacity import parallel_jobs
 from r2e_release.pipeline.progress import Progress
 from r2e_release.pipeline.work import WorkFolder
 from r2e_release.runtime.errors import InfrastructureError
-from r2e_release.runtime.sandbox.scratch import default_scratch
+from r2e_release.runtime.sandbox.scratch import open_scratch
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial.runner import Runner
 
@@ -25,10 +25,14 @@ class Node:
     def __init__(self, work: WorkFolder, scratch: Path | None, parallel: int | None) -> None:
         self.work = work
         self.scratch = scratch
-        self.parallel = parallel or parallel_jobs(scratch or default_scratch())
+        self._parallel = parallel
         self._lock = threading.Lock()
         self._runner: Runner | None = None
         self._closed = False
+
+    @property
+    def parallel(self) -> int:
+        return self._parallel or parallel_jobs(open_scratch(self.scratch))
 
     @property
     def runner(self) -> Runner:

@@ -31,7 +31,7 @@ def is_allowed(host: str, port: int, allow: Sequence[str]) -> bool:
     return False
 
 
-def _basic(user: str, password: str) -> str:
+def basic_authorization(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
@@ -44,7 +44,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self, address: tuple[str, int], token: str, allow: Sequence[str], refused: Callable[[str], None]
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self.authorization = _basic(USER, token).encode()
+        self.authorization = basic_authorization(USER, token).encode()
         self.allow, self.refused = allow, refused
         super().__init__(address, _Handler)
 
@@ -111,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
             lines.append("Connection: close")  # so that each request meets the checks above
         if parent and parent.username:
             lines.append(
-                f"Proxy-Authorization: {_basic(unquote(parent.username), unquote(parent.password or ''))}"
+                f"Proxy-Authorization: {basic_authorization(unquote(parent.username), unquote(parent.password or ''))}"
             )
         return "\r\n".join([*lines, "", ""]).encode("latin-1")
 

@@ -33,7 +33,7 @@ def package(build: Build, out: Path | None) -> None:
         job = SmokeJob(folder, (build.work.root, *filter(Path.exists, local_inputs(build.config))))
         (smoke,) = build.executor.results("smoke", [job])
         assert isinstance(smoke, Smoke)
-        seal_release(contents, folder, out, smoke, cache=build.work.smokes)
+        seal_release(folder, out, smoke, cache=build.work.smokes)
 
 
 def _contents(build: Build, out: Path | None) -> ReleaseContents:

@@ -1,0 +1,105 @@
+"""Retries and faults, with jobs that need no sandbox."""
+
+import errno
+from dataclasses import dataclass, field
+
+import pytest
+
+from r2e_release.pipeline import capacity, local
+from r2e_release.pipeline.executor import Job, Node
+from r2e_release.pipeline.progress import Progress, Status
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import InfrastructureError, InputError, MachineError
+
+
+@dataclass
+class Scripted(Job):
+    name: str
+    errors: list = field(default_factory=list)
+    runs: int = 0
+    key = label = property(lambda self: self.name)
+
+    def run(self, node):
+        self.runs += 1
+        if self.errors:
+            raise self.errors.pop(0)
+        node.work.save_result("test", self.key, self.name)
+        return "done"
+
+    def result(self, work):
+        return work.result("test", self.key, str)
+
+
+@pytest.fixture
+def executor(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "_FIRST_PAUSE_SECONDS", 0.001)
+    return local.LocalExecutor(Node(WorkFolder.create(tmp_path / "work"), tmp_path, 1), Progress(), retries=2)
+
+
+def test_a_passing_fault_is_retried_and_a_finished_job_is_not_repeated(executor):
+    job = Scripted("a", [InfrastructureError("mount"), OSError(errno.ENOSPC, "No space left on device")])
+    assert executor.results("s", [job, job]) == ["a", "a"]
+    assert executor.results("s", [job]) == ["a"]
+    assert job.runs == 3
+
+
+def test_a_lasting_fault_stops_after_the_other_jobs_and_is_not_stored(executor):
+    jobs = [Scripted("a", [InfrastructureError("disk full")] * 3), Scripted("b")]
+    with pytest.raises(InfrastructureError, match="a: disk full"):
+        executor.results("s", jobs)
+    assert jobs[1].result(executor.work) == "b"
+    assert executor.results("s", jobs) == ["a", "b"]
+
+
+def test_a_tolerated_fault_and_a_bug_cost_one_job_each(executor):
+    jobs = [Scripted("a", [InfrastructureError("x")] * 3), Scripted("b", [KeyError("k")] * 3), Scripted("c")]
+    first, second, third = executor.results("s", jobs, tolerate_faults=True)
+    assert (first.message, third) == ("x", "c")
+    assert "a bug in r2e-release: KeyError('k')" in second.message
+
+
+def test_a_broken_machine_is_not_given_every_job(executor):
+    jobs = [Scripted(str(number), [InfrastructureError("x")] * 3) for number in range(500)]
+    with pytest.raises(InfrastructureError):
+        executor.results("s", jobs)
+    assert jobs[-1].runs == 0
+
+
+def test_what_the_machine_can_never_do_is_not_retried(executor):
+    job = Scripted("a", [MachineError("no user namespaces")])
+    with pytest.raises(MachineError, match="no user namespaces"):
+        executor.results("s", [job], tolerate_faults=True)
+    assert job.runs == 1
+
+
+@pytest.mark.parametrize(
+    ("environ", "free_gib", "expected"),
+    [
+        ({}, 1000, 16),
+        ({"SLURM_CPUS_PER_TASK": "6"}, 1000, 6),
+        ({"SLURM_MEM_PER_NODE": "4096"}, 1000, 4),
+        ({"SLURM_CPUS_ON_NODE": "8", "SLURM_MEM_PER_CPU": "256"}, 1000, 2),
+        ({}, 10, 5),
+        ({}, 0, 1),
+    ],
+)
+def test_concurrency_follows_cpus_memory_and_disk(monkeypatch, tmp_path, environ, free_gib, expected):
+    usage = capacity.shutil.disk_usage(tmp_path)._replace(free=free_gib << 30)
+    monkeypatch.setattr(capacity.os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(capacity.os, "sysconf", lambda _: 1 << 20)
+    monkeypatch.setattr(capacity.shutil, "disk_usage", lambda _: usage)
+    assert capacity.parallel_jobs(tmp_path, environ) == expected
+
+
+def test_the_rate_leaves_out_what_was_done_before():
+    status = Status(total=100, done=70, cached=40, stage_started=1000, updated=1060)
+    assert (status.per_minute, status.seconds_left) == (30, 60)
+
+
+def test_a_folder_of_other_files_or_of_a_newer_format_is_no_work_folder(tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(InputError, match="holds other files"):
+        WorkFolder.create(tmp_path)
+    (tmp_path / "r2e-work.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="format version 99"):
+        WorkFolder.create(tmp_path)
