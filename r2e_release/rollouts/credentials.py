@@ -1,0 +1,125 @@
+"""Finds credentials with Kingfisher, offline. No key is ever tried on its provider."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from kingfisher_sdk import Rules, ScanInput, Scanner, expand_archives
+
+from r2e_release.rollouts.trees import Unreadable
+from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.text import decode
+
+MARK = "[REDACTED]"
+_PACKAGE = "kingfisher-secret-scanner"
+_ARCHIVE_MARKS = {b"\x1f\x8b": ".gz", b"PK\x03\x04": ".zip", b"BZh": ".bz2", b"\xfd7zXZ": ".xz"}
+#: A key sits in JSON, often in JSON within JSON. Rules expect a word boundary before it, not the n of `\n`.
+_PLAIN = tuple(
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"\[[\s\d,.eE+-]{200,}+\]", "[]"),  # token ids: most of the bytes, and never a key
+        (r"\\{2,}", r"\\"),
+        (r"\\u001b", "\x1b"),
+        (r"\x1b\[[0-9;?]{0,20}[A-Za-z]", ""),
+        (r"\\(?:r\\n|[nr])", "\n"),
+        (r"\\(?:[tbf]|u[0-9a-fA-F]{4})", " "),
+        (r"""\\(?=["'/])""", ""),
+    )
+)
+_DIGEST = re.compile(r"[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}")
+_DIGEST_LABEL = re.compile(
+    rb"(?:(?<![a-z])(?:sha\d*|md5|rev|revision)|commit(?:_id)?|checksum|digest|hash)\W{0,6}\Z", re.IGNORECASE
+)
+#: What documentation and the tests of HTTP libraries put in a URL.
+_PLACEHOLDER = re.compile(
+    r"(?:my|test|some)?[_-]?(?:pass(?:wd|word)?|pwd?|secret|token|bar|test)\d{0,3}", re.I
+)
+
+
+@dataclass(frozen=True)
+class Credential:
+    file: str
+    rule: str
+    #: The match, and the parts that belong to it, such as the secret half of a key pair. Never stored.
+    secrets: tuple[str, ...] = field(repr=False)
+
+
+@functools.cache
+def _scanner() -> Scanner:
+    return Scanner(Rules([Path(__file__).with_name("credential-rules.yml")]))
+
+
+class Detector:
+    def __init__(self, ignored_rules: Collection[str] = ()) -> None:
+        self.name = f"{_PACKAGE} {metadata.version(_PACKAGE)}"
+        self._ignored = frozenset(ignored_rules)
+        if unknown := self._ignored - {rule["id"] for rule in _scanner().rules.metadata()}:
+            raise InputError(
+                f"the detector has no rule {min(unknown)!r}",
+                hint="Use a rule's id as manifests/credentials.jsonl gives it.",
+            )
+
+    def scan(self, files: Mapping[str, bytes]) -> list[Credential]:
+        """Each rule that matches in each file, or in the files' names. Raises `Unreadable`."""
+        found = list(self._scan("(file names)", "\n".join(files)))
+        for name, data in files.items():
+            for content in _contents(name, data):
+                found += self._scan(name, decode(content))
+        return found
+
+    def _scan(self, name: str, text: str) -> Iterator[Credential]:
+        data = _plain(text).encode(errors="replace")
+        findings = _scanner().scan(data)
+        parts = tuple(found.secret for found in findings if not found.visible and len(found.secret) >= 16)
+        for found in findings:
+            start = found.location["start_offset"]
+            is_digest = _DIGEST.fullmatch(found.secret) and _DIGEST_LABEL.search(
+                data[max(0, start - 40) : start]
+            )
+            harmless = is_digest or _PLACEHOLDER.fullmatch(found.secret) or found.secret in MARK
+            if found.visible and found.rule_id not in self._ignored and not harmless:
+                yield Credential(name, found.rule_id, (found.secret, *parts))
+
+
+def redact(value: Any, credentials: Collection[Credential]) -> Any:
+    """A copy of JSON data, less those secrets. Scan it again: one that was encoded is still there."""
+    secrets = sorted({secret for found in credentials for secret in found.secrets}, key=len, reverse=True)
+    return _without(value, secrets)
+
+
+def _without(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {_without(key, secrets): _without(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(item, secrets) for item in value]
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, MARK)
+            if secret in (plain := _plain(value.replace("\r\n", "\n"))):  # escapes or colours cut it up
+                value = plain.replace(secret, MARK)
+    return value
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _PLAIN:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _contents(name: str, data: bytes) -> Iterator[bytes]:
+    yield data
+    suffix = next((suffix for mark, suffix in _ARCHIVE_MARKS.items() if data.startswith(mark)), None)
+    if suffix:
+        try:
+            source = ScanInput(
+                f"file{'.tar' if '.tar' in name or name.endswith('.tgz') else ''}{suffix}", data
+            )
+            yield from (member.data or b"" for member in expand_archives([source], depth=3))
+        except (RuntimeError, ValueError) as error:
+            raise Unreadable("it holds an archive that cannot be searched for credentials") from error

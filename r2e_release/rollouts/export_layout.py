@@ -1,0 +1,98 @@
+"""Where things are in an export, and its records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from r2e_release.rollouts.catalog import ReleasePins
+
+FORMAT = "r2e-release-rollouts"
+FORMAT_VERSION = 1
+
+CARD = "README.md"
+INDEX = "index.json"
+ATTEMPTS = "manifests/attempts.jsonl"
+CREDENTIALS = "manifests/credentials.jsonl"
+REDACTIONS = "manifests/redactions.jsonl"
+DATA = "data"
+ARTIFACTS = "artifacts"
+TRACES = "traces"
+REDACTED = "redacted"
+
+#: Why an attempt has no row.
+REASONS = {
+    "unsolved": "it did not solve the task",
+    "error": "it was interrupted or damaged, or its reward is invalid",
+    "inconsistent-tokens": "its token records contradict each other",
+    "already-selected": "an earlier attempt has the task's row",
+    "past-limit": "it came after the attempts that are considered",
+    "credential": "it holds a credential",
+    "unreadable": "its files could not all be read",
+    "not-listed": "its task is not in the release or list",
+}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One line of manifests/attempts.jsonl, which has every rollout of the run."""
+
+    rollout_id: str
+    task_id: str
+    harness: str
+    model: str | None
+    attempt: int
+    outcome: str
+    reward: float | None
+    cause: str | None
+    input: str
+    name: str
+    exported: bool
+    reason: str | None
+    detail: str | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    mode: Literal["first-success", "all"]
+    attempts: int | None
+    reward_key: str
+    solved_at: float
+
+
+@dataclass(frozen=True)
+class Configuration:
+    harness: str
+    files: tuple[str, ...]
+    rows: int
+    solved_rows: int
+    rows_with_tokens: int
+    attempts: int
+    tasks: int  # attempted
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    sha256: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Index:
+    format: str
+    format_version: int
+    name: str
+    tool_version: str
+    captured_at: str
+    release: ReleasePins | None
+    inputs: tuple[str, ...]
+    selection: Selection
+    detector: str
+    ignored_rules: tuple[str, ...]
+    attempts: int
+    rows: int
+    left_out: Mapping[str, int]  # by reason
+    redacted: int
+    configurations: Mapping[str, Configuration]
+    files: Mapping[str, FileEntry]  # all but this index and SHA256SUMS

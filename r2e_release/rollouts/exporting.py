@@ -1,0 +1,118 @@
+"""A run as a frozen, checksummed dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from r2e_release import __version__
+from r2e_release.release.pages import render
+from r2e_release.release.publishing import check_out, publish, staging
+from r2e_release.rollouts import export_layout as layout
+from r2e_release.rollouts.credentials import Detector
+from r2e_release.rollouts.dataset import HarnessWriter, safe_name
+from r2e_release.rollouts.documents import printable
+from r2e_release.rollouts.export_layout import Configuration, FileEntry, Index, Selection
+from r2e_release.rollouts.model import Rollout
+from r2e_release.rollouts.reading import Run
+from r2e_release.rollouts.selecting import ExportOptions, Selector
+from r2e_release.rollouts.verifying import is_export
+from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.files import sha256_file, write_bytes, write_json, write_jsonl
+from r2e_release.runtime.release.checksums import own_files, write_checksums
+
+
+def check_unused(out: Path) -> None:
+    if is_export(out):
+        raise InputError(f"{out} is an export already, and is frozen", hint="Give --out a new folder.")
+    check_out(out, is_ours=_never)
+
+
+def _never(folder: Path) -> bool:
+    """No folder is replaced, not even an earlier export."""
+    return False
+
+
+def export(run: Run, out: Path, options: ExportOptions, advance: Callable[[], None] = lambda: None) -> Index:
+    """`out` appears whole or not at all. The run's files are only read. `advance` hears of each rollout."""
+    check_unused(out)
+    out = out.resolve()
+    pins, detector = options.catalog.pins(), Detector(options.ignored_rules)
+    selector = Selector(options, detector)
+    digests: dict[str, str] = {}
+    with staging(out) as root:
+        configurations = {}
+        for name, (harness, tasks) in _by_harness(run).items():
+            with contextlib.closing(HarnessWriter(root, name, options.catalog, digests)) as writer:
+                for task_id in sorted(tasks):
+                    selector.export_task(tasks[task_id], writer)
+                    for _ in tasks[task_id]:
+                        advance()
+                writer.tables.flush()
+            configurations[name] = Configuration(
+                harness=harness,
+                files=tuple(writer.tables.files),
+                rows=writer.counts["rows"],
+                solved_rows=writer.counts["solved"],
+                rows_with_tokens=writer.counts["tokens"],
+                attempts=sum(map(len, tasks.values())),
+                tasks=len(tasks),
+            )
+        write_jsonl(root / layout.ATTEMPTS, selector.attempts)
+        write_jsonl(root / layout.CREDENTIALS, selector.credentials)
+        if options.redact:
+            write_jsonl(root / layout.REDACTIONS, selector.redactions)
+        index = Index(
+            format=layout.FORMAT,
+            format_version=layout.FORMAT_VERSION,
+            name=options.name or printable(out.name),
+            tool_version=__version__,
+            captured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+            release=pins,
+            inputs=run.inputs,
+            selection=Selection(
+                "all" if options.attempts is None else "first-success",
+                options.attempts,
+                run.scoring.reward_key,
+                run.scoring.solved_at,
+            ),
+            detector=detector.name,
+            ignored_rules=options.ignored_rules,
+            attempts=len(selector.attempts),
+            rows=sum(item.rows for item in configurations.values()),
+            left_out=dict(Counter(item.reason for item in selector.attempts if item.reason).most_common()),
+            redacted=sum(bool(line["trace_paths"]) for line in selector.redactions),
+            configurations=configurations,
+            files={},
+        )
+        index = _seal(root, index, digests)
+        publish(root, out, is_ours=_never)
+    return index
+
+
+def _by_harness(run: Run) -> dict[str, tuple[str, dict[str, list[Rollout]]]]:
+    """By configuration name. Rollout ids are made distinct, since they name files."""
+    harnesses: defaultdict[str, defaultdict[str, list[Rollout]]] = defaultdict(lambda: defaultdict(list))
+    used: Counter[str] = Counter()
+    for rollout in run.rollouts:
+        used[rollout.rollout_id] += 1
+        if used[rollout.rollout_id] > 1:
+            rollout = replace(rollout, rollout_id=f"{rollout.rollout_id}~{used[rollout.rollout_id]}")
+        harnesses[rollout.harness][rollout.task_id].append(rollout)
+    return {safe_name(harness): (harness, harnesses[harness]) for harness in sorted(harnesses)}
+
+
+def _seal(root: Path, index: Index, digests: dict[str, str]) -> Index:
+    card = render("export-card.md", __package__, index=index, reasons=layout.REASONS, quoted=json.dumps)
+    write_bytes(root / layout.CARD, card.encode(errors="backslashreplace"))
+    digests = {path: digests.get(path) or sha256_file(root / path) for path in own_files(root)}
+    files = {path: FileEntry(digest, (root / path).stat().st_size) for path, digest in digests.items()}
+    index = replace(index, files=files)
+    write_json(root / layout.INDEX, index)
+    write_checksums(root, digests)
+    return index

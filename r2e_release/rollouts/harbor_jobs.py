@@ -1,0 +1,224 @@
+"""Harbor's job and trial folders."""
+
+from __future__ import annotations
+
+import hashlib
+import posixpath
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import tzinfo
+from typing import Any
+
+import msgspec
+
+from r2e_release.rollouts.documents import Anything, dig, first_text, moment, objects, parse, printable
+from r2e_release.rollouts.model import UNKNOWN, Damage, Job, Rollout, Score, Scoring
+from r2e_release.rollouts.policy import DAMAGED, NO_SUCH_KEY, score_trial
+from r2e_release.rollouts.trees import File, Listing, Tree, Unreadable, files_under
+
+RESULT = "result.json"
+#: Conversations, by their path in a trial: the main one, its continuations and its subagents'.
+TRAJECTORY = re.compile(r"(steps/[^/]+/)?agent/trajectory(\.[^/]+)?\.json")
+
+
+class _Step(msgspec.Struct):
+    exception_info: dict[str, Any] | None = None
+
+
+class _Result(msgspec.Struct):
+    """A trial's result.json, less `agent_result`, which holds nearly all of its bytes."""
+
+    task_name: str
+    id: Any = None
+    task_id: Any = None
+    config: Any = None
+    agent_info: Any = None
+    verifier_result: Any = None
+    exception_info: dict[str, Any] | None = None
+    step_results: list[_Step] | None = None
+    started_at: Any = None
+    finished_at: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    rollout: Rollout
+    name: str  # the folder's: a task and seven random letters
+    has_result: bool
+    regrades: str | None = None
+    damage: tuple[Damage, ...] = ()
+
+
+class HarborTrials:
+    """Collects trials, and hands back each one once."""
+
+    def __init__(self, scoring: Scoring, zone: tzinfo | None) -> None:
+        self.seen = 0
+        self.other_keys: set[str] = set()
+        self._scoring = scoring
+        self._zone = zone
+        self._trials: list[_Trial] = []
+
+    def add(self, tree: Tree, folder: str, listing: Listing, job: Job | None, model: str | None) -> bool:
+        """Take the folder if it is a trial."""
+        if not {RESULT, "config.json", "trial.log"}.intersection(listing.files) or "job.log" in listing.files:
+            return False
+        file = File(tree, posixpath.join(folder, RESULT))
+        name = printable(posixpath.basename(folder) or tree.label)
+        data, damage = b"", None
+        trial: _Trial | None = None
+        if RESULT in listing.files:
+            try:
+                data = file.read()
+                trial = self._finished(file, name, parse(data, _Result), listing)
+            except Unreadable as error:
+                damage = Damage.of(file, error)
+        trial = trial or self._broken(file, name, listing, data[:4096], damage)
+        if trial is None:
+            return False
+        rollout = replace(trial.rollout, job=job, model=model or trial.rollout.model)
+        self._trials.append(replace(trial, rollout=rollout))
+        self.seen += 1
+        return True
+
+    def _finished(self, file: File, name: str, result: _Result, listing: Listing) -> _Trial:
+        exceptions = [result.exception_info, *(step.exception_info for step in result.step_results or ())]
+        rewards = dig(result.verifier_result, "rewards")
+        score = score_trial(rewards, objects(exceptions), self._scoring)
+        if score.cause == NO_SUCH_KEY:
+            self.other_keys.update(rewards)
+        damage = tuple(_damaged_trajectories(file, listing))
+        agent, model = result.agent_info, dig(result.agent_info, "model_info", "name")
+        task_id = _task_id(result.task_id) or printable(result.task_name)
+        rollout = Rollout(
+            rollout_id=first_text(result.id) or f"{name}-{hashlib.sha256(file.read()).hexdigest()[:12]}",
+            task_id=sys.intern(task_id),
+            score=DAMAGED if damage else score,
+            layout="harbor",
+            files=(file,),
+            harness=first_text(dig(agent, "name"), dig(result.config, "agent", "name")) or UNKNOWN,
+            harness_version=first_text(dig(agent, "version")),
+            model=first_text(dig(result.config, "agent", "model_name"), model),
+            started=moment(result.started_at, self._zone),
+            finished=moment(result.finished_at, self._zone) or file.modified(),
+        )
+        return _Trial(rollout, name, True, first_text(dig(result.config, "source_trial", "trial_id")), damage)
+
+    def _broken(
+        self, file: File, name: str, listing: Listing, head: bytes, damage: Damage | None
+    ) -> _Trial | None:
+        """A trial that was killed before or while it wrote its result. None if this is no trial at all."""
+        config_file = file.beside("config.json")
+        config = _optional(config_file)
+        named = re.search(rb'"task_name":\s*"([^"\\]+)"', head)
+        is_trial = (
+            dig(config, "trial_name")
+            or "trial.log" in listing.files
+            or {"agent", "verifier"} <= set(listing.folders)
+            or (damage and b'"n_total_trials"' not in head and (named or _is_bare_trial(name, listing)))
+        )
+        if not is_trial:
+            return None
+        task_id = _task_id(dig(config, "task")) or (named and named[1].decode(errors="replace"))
+        rollout = Rollout(
+            rollout_id=name,
+            task_id=task_id or name.rsplit("__", 1)[0],
+            score=DAMAGED if damage else Score("error", cause="interrupted"),
+            layout="harbor",
+            files=(file,),
+            harness=first_text(dig(config, "agent", "name"), dig(config, "agent", "import_path")) or UNKNOWN,
+            model=first_text(dig(config, "agent", "model_name")),
+            started=config_file.modified(),
+            finished=file.modified() or config_file.modified(),
+        )
+        return _Trial(rollout, name, False, damage=(damage,) if damage else ())
+
+    def distinct(self) -> Iterator[tuple[Rollout, tuple[Damage, ...]]]:
+        """A whole copy of a trial wins over a broken one, and a regrade over the trial that it grades."""
+        with_result = {trial.name for trial in self._trials if trial.has_result}
+        regraded = {trial.rollout.rollout_id: trial.regrades for trial in self._trials if trial.regrades}
+        best: dict[tuple[str, str], _Trial] = {}
+        for trial in self._trials:
+            if trial.has_result or trial.name not in with_result:
+                key = (trial.rollout.task_id, _first_run(trial.rollout.rollout_id, regraded))
+                best[key] = max(best.get(key, trial), trial, key=_preference)
+        return ((trial.rollout, trial.damage) for trial in best.values())
+
+
+def read_job(tree: Tree, folder: str, listing: Listing) -> Job | None:
+    """The plan of the job in `folder`, as far as its files tell it."""
+    if not {"config.json", "lock.json"}.intersection(listing.files):
+        return None
+    file = File(tree, posixpath.join(folder, "config.json"))
+    attempts, lock = dig(_optional(file), "n_attempts"), _optional(file.beside("lock.json"))
+    planned = (_task_id(trial.get("task")) for trial in objects(dig(lock, "trials")))
+    return Job(
+        attempts if isinstance(attempts, int) else 1,
+        frozenset(filter(None, planned)),
+        first_text(dig(lock, "harbor", "version")),
+    )
+
+
+def trial_files(result: File) -> Iterator[tuple[str, File]]:
+    """Every file of a trial, by its path in the trial.
+
+    The task's code writes into these folders, so a link there could name any file of the user's and is left
+    out. Where Harbor's own result.json is a link, the whole trial is made of links, as in the Hub's cache.
+    """
+    start = len(result.folder) + 1 if result.folder else 0
+    for file in files_under(result.tree, result.folder, links=result.tree.is_link(result.name)):
+        yield file.name[start:], file
+
+
+def _damaged_trajectories(result: File, listing: Listing) -> Iterator[Damage]:
+    tree, links = result.tree, result.tree.is_link(result.name)
+    file = result
+    try:
+        folders = ["agent"] if "agent" in listing.folders else []
+        if "steps" in listing.folders:
+            for step in tree.listing(result.beside("steps").name).folders:
+                if "agent" in tree.listing(result.beside(f"steps/{step}").name).folders:
+                    folders.append(f"steps/{step}/agent")
+        for folder in folders:
+            file = result.beside(folder)
+            for name in tree.listing(file.name, links=links).files:
+                if TRAJECTORY.fullmatch(f"{folder}/{name}"):
+                    file = result.beside(f"{folder}/{name}")
+                    parse(file.read(), Anything)
+    except Unreadable as error:
+        yield Damage.of(file, error)
+
+
+def _task_id(task: Any) -> str | None:
+    """A release names a task by its folder; Harbor's `task_name` may be another name, from task.toml."""
+    folder = posixpath.basename((first_text(dig(task, "path")) or "").rstrip("/"))
+    if folder.strip("."):
+        return folder
+    name, owner = first_text(dig(task, "name")), first_text(dig(task, "org"))
+    return f"{owner}/{name}" if owner and name else name
+
+
+def _is_bare_trial(name: str, listing: Listing) -> bool:
+    """Whether a folder with only a damaged result.json is a trial. A job's default name has `__` too."""
+    return "__" in name and set(listing.folders) <= {"agent", "verifier", "artifacts", "steps"}
+
+
+def _optional(file: File) -> Any:
+    try:
+        return parse(file.read(), object)
+    except Unreadable:
+        return None
+
+
+def _first_run(rollout_id: str, regraded: dict[str, str]) -> str:
+    passed = set()
+    while rollout_id in regraded and rollout_id not in passed:
+        passed.add(rollout_id)
+        rollout_id = regraded[rollout_id]
+    return rollout_id
+
+
+def _preference(trial: _Trial) -> tuple[bool, bool, float]:
+    return not trial.damage, bool(trial.regrades), (trial.rollout.finished or 0) if trial.regrades else 0
