@@ -68,6 +68,11 @@ class LayerCache:
                 ) from error
             yield layer
 
+    def clear(self) -> None:
+        """Remove every layer that is not in use."""
+        for _, _, key in list(self._measure()):
+            self._evict(key)
+
     def _make(self, key: str, prepare: Callable[[Path], str], cancel: threading.Event) -> Layer:
         arrived = time.monotonic()
         with self._claims.holding(key, cancel):
