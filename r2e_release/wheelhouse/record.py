@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from r2e_release.runtime.route import TaskInfo
 from r2e_release.runtime.trial.wheels import normal_name, project_of
@@ -26,8 +26,9 @@ class Pin:
 
 @dataclass(frozen=True)
 class WheelSet:
-    wheels: tuple[str, ...] = ()  # for `Route.wheels`; an sdist stays one where it gave no wheel
-    pins: tuple[Pin, ...] = ()  # every download that these came from
+    wheels: tuple[str, ...] = ()  # for `Route.wheels`: the downloads, and the wheels built from them
+    pins: tuple[Pin, ...] = ()  # the downloads
+    built: Mapping[str, str] = field(default_factory=dict)  # an sdist's file -> the Python that built it
     build_pins: tuple[Pin, ...] = ()  # what else it took to build the sdists; no trial sees these
     failed_online: tuple[str, ...] = ()  # requirements that could not be installed online either
     unserved: tuple[str, ...] = ()  # projects that were looked up online, and never downloaded

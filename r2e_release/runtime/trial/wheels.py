@@ -6,7 +6,6 @@ copied once per node, and tasks with equal wheels share one folder.
 
 from __future__ import annotations
 
-import hashlib
 import html
 import os
 import re
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from r2e_release.runtime.errors import InfrastructureError
-from r2e_release.runtime.files import publishing, remove
+from r2e_release.runtime.files import publishing, remove, sha256_file
 from r2e_release.runtime.records import key_of
 from r2e_release.runtime.route import WHEELS_MOUNT, Image, Route, Stores
 from r2e_release.runtime.sandbox.spec import Mount
@@ -84,7 +83,7 @@ def wheel_view(cache: Path, store: Path, wheels: Sequence[str]) -> Path:
             (private / _INDEX).mkdir(parents=True)
             for file, wheel in by_file.items():
                 _link(_local_copy(cache, store, wheel), private / file)
-            _write_index(private / _INDEX, sorted(by_file))
+            _write_index(private, sorted(by_file))
             for folder, _, _ in os.walk(private):
                 os.chmod(folder, 0o755)
     except OSError as error:
@@ -96,13 +95,9 @@ def _local_copy(cache: Path, store: Path, wheel: str) -> Path:
     digest = wheel.partition("/")[0]
     copy = cache / "files" / digest
     if not copy.exists():
-        found = hashlib.sha256()
         with publishing(copy) as private:
-            with (store / wheel).open("rb") as source, private.open("wb") as target:
-                while block := source.read(1 << 20):
-                    found.update(block)
-                    target.write(block)
-            if not found.hexdigest().startswith(digest):
+            shutil.copyfile(store / wheel, private)
+            if not sha256_file(private).startswith(digest):
                 raise InfrastructureError(
                     f"{store / wheel} is damaged: its content does not match its folder's name",
                     hint="Delete it, then build or download the release again.",
@@ -118,14 +113,15 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy(source, target)
 
 
-def _write_index(folder: Path, files: Sequence[str]) -> None:
+def _write_index(view: Path, files: Sequence[str]) -> None:
     links: dict[str, list[str]] = {}
     for file in files:
-        links.setdefault(project_of(file), []).append(
-            f'<a href="../../{quote(file)}">{html.escape(file)}</a>\n'
-        )
+        # By this hash, `--require-hashes` picks an sdist over the wheel that was built from it.
+        fragment = "" if file.endswith(".whl") else f"#sha256={sha256_file(view / file)}"
+        line = f'<a href="../../{quote(file)}{fragment}">{html.escape(file)}</a>\n'
+        links.setdefault(project_of(file), []).append(line)
     for project, lines in links.items():
-        page = folder / project / "index.html"
+        page = view / _INDEX / project / "index.html"
         page.parent.mkdir()
         page.write_text("<!DOCTYPE html>\n" + "".join(lines), encoding="utf-8")
         page.chmod(0o444)

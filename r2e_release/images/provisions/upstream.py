@@ -1,0 +1,226 @@
+"""A client of the package indexes that this machine's pip uses.
+
+Unlike pip, it tells a project that does not exist from an index that does not answer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html.parser import HTMLParser
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import parse_qs, unquote, urldefrag, urljoin, urlsplit
+
+from r2e_release.images.provisions.pipsettings import PipSettings, pip_settings, without_credentials
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.trial.wheels import normal_name, project_of
+
+if TYPE_CHECKING:
+    import requests
+
+DISTRIBUTION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+!-]*-[A-Za-z0-9._+!-]+\.(whl|zip|tgz|tar\.gz|tar\.bz2)")
+
+_JSON = "application/vnd.pypi.simple.v1+json"
+_FRESH_SECONDS = 900.0
+_TIMEOUTS = (20.0, 120.0)  # to connect, and between two reads
+_HINT = (
+    "Run this stage on a node that reaches the package index, or set HTTPS_PROXY. "
+    "pip's own settings (index-url, cert, proxy) name the index and how to reach it."
+)
+
+
+@dataclass(frozen=True)
+class Link:
+    file: str
+    url: str
+    sha256: str | None = None
+    requires_python: str | None = None
+    yanked: bool = False
+
+
+class Upstream:
+    """Thread-safe. A project is looked up once, however many tasks ask for it at about the same time."""
+
+    def __init__(self, settings: PipSettings) -> None:
+        self._settings = settings
+        self._projects: dict[str, tuple[float, dict[str, Link]]] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._session = _new_session()
+
+    def links(self, project: str) -> dict[str, Link]:
+        """The project's files by name; none if no index knows it."""
+        project = normal_name(project)
+        with self._locks[project]:
+            until, links = self._projects.get(project, (0.0, {}))
+            if time.monotonic() >= until:
+                links = {link.file: link for link in reversed(list(self._look_up(project)))}
+                self._projects[project] = (time.monotonic() + _FRESH_SECONDS, links)
+            return links
+
+    def download(self, link: Link, target: Path) -> str:
+        """Write the file to `target`, and return its SHA-256."""
+        digest = hashlib.sha256()
+        with self._reaching(link.url), target.open("wb") as stream:
+            for block in self._blocks(link.url):
+                digest.update(block)
+                stream.write(block)
+        if link.sha256 not in (None, digest.hexdigest()):
+            raise InfrastructureError(
+                f"{without_credentials(link.url)} does not have the SHA-256 that the index lists for it"
+            )
+        return digest.hexdigest()
+
+    def _look_up(self, project: str) -> Iterator[Link]:
+        settings = self._settings
+        indexes = filter(None, (settings.index, *settings.extra_indexes))
+        pages = [(f"{_as_url(index).rstrip('/')}/{project}/", index) for index in indexes]
+        for url, index in [*pages, *((_as_url(place), None) for place in settings.find_links)]:
+            with self._reaching(url):
+                links = self._local_page(url, listed=not index) if _is_local(url) else self._page(url, index)
+            for link in links:
+                if DISTRIBUTION.fullmatch(link.file) and project_of(link.file) == project:
+                    yield link
+
+    def _page(self, url: str, index: str | None) -> list[Link]:
+        response = self._get(url, Accept=f"{_JSON}, text/html;q=0.1")
+        if response.status_code in (404, 410) or (response.status_code == 403 and self._answers(index)):
+            return []
+        response.raise_for_status()
+        if response.headers.get("Content-Type", "").startswith(_JSON):
+            links = _json_links(response.url, response.content)
+        else:
+            links = _Anchors(response.url, response.text).links
+        return [link for link in links if not _is_local(link.url)]
+
+    def _answers(self, index: str | None) -> bool:
+        """Indexes on object stores say 403 for an unknown project. So does a proxy that shuts us out."""
+        if index is None or index != self._settings.index:
+            return True
+        return self._get(f"{index.rstrip('/')}/pip/").ok
+
+    def _local_page(self, url: str, *, listed: bool) -> list[Link]:
+        path = _path_of(url)
+        if path.is_dir() and (listed or not (path / "index.html").exists()):
+            return [Link(file.name, file.as_uri()) for file in sorted(path.iterdir())]
+        page = path / "index.html" if path.is_dir() else path
+        return _Anchors(url, page.read_text(errors="replace")).links if page.is_file() else []
+
+    def _blocks(self, url: str) -> Iterator[bytes]:
+        if _is_local(url):
+            with _path_of(url).open("rb") as stream:
+                yield from iter(lambda: stream.read(1 << 20), b"")
+            return
+        with self._get(url, stream=True, **{"Accept-Encoding": "identity"}) as response:
+            response.raise_for_status()
+            # Undecoded: some servers label a .tar.gz as gzip-encoded.
+            yield from response.raw.stream(1 << 20, decode_content=False)
+
+    def _get(self, url: str, stream: bool = False, **headers: str) -> requests.Response:
+        from requests.utils import get_auth_from_url
+
+        settings, parts = self._settings, urlsplit(url)
+        trusted = {parts.hostname, _host(url)} & set(settings.trusted_hosts)
+        named = filter(None, (settings.index, *settings.extra_indexes, *settings.find_links))
+        logins = (get_auth_from_url(place) for place in named if _host(place) == _host(url))
+        return self._session.get(
+            url,
+            headers=headers,
+            stream=stream,
+            timeout=_TIMEOUTS,
+            auth=next(filter(any, logins), None),
+            verify=not trusted and (settings.ca_bundle or True),
+            cert=settings.client_certificate,
+            proxies=dict.fromkeys(("http", "https"), settings.proxy) if settings.proxy else None,
+        )
+
+    @contextlib.contextmanager
+    def _reaching(self, url: str) -> Iterator[None]:
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except (OSError, HTTPError, ValueError, KeyError) as error:
+            cause = re.sub(r"(?<=//)[^/@\s]*@|\?\S+", "", str(error))
+            raise InfrastructureError(f"cannot get {without_credentials(url)}: {cause}", hint=_HINT) from None
+
+
+def host_upstream() -> Upstream:
+    """The client that this process shares, for pip's settings as they are now."""
+    with _SHARED_LOCK:
+        return _shared(pip_settings())
+
+
+_SHARED_LOCK = threading.Lock()
+_shared = functools.cache(Upstream)
+
+
+def _new_session() -> requests.Session:
+    import requests
+    from urllib3.util import Retry
+
+    passing = (429, 500, 502, 503, 504)
+    retry = Retry(total=3, backoff_factor=0.5, status_forcelist=passing, raise_on_status=False)
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry, pool_maxsize=64))
+    return session
+
+
+class _Anchors(HTMLParser):
+    def __init__(self, url: str, text: str) -> None:
+        super().__init__()
+        self.links: list[Link] = []
+        self._base = url
+        self.feed(text)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        values = dict(attrs)
+        if not (href := values.get("href")):
+            return
+        url, fragment = urldefrag(urljoin(self._base, href))
+        if tag == "base":
+            self._base = url
+        elif tag == "a":
+            sha256 = parse_qs(fragment).get("sha256", [""])[0].lower() or None
+            file = unquote(urlsplit(url).path.rpartition("/")[2])
+            self.links.append(
+                Link(file, url, sha256, values.get("data-requires-python"), "data-yanked" in values)
+            )
+
+
+def _json_links(url: str, content: bytes) -> list[Link]:
+    return [
+        Link(
+            entry["filename"],
+            urldefrag(urljoin(url, entry["url"])).url,
+            entry.get("hashes", {}).get("sha256"),
+            entry.get("requires-python"),
+            bool(entry.get("yanked")),
+        )
+        for entry in json.loads(content)["files"]
+    ]
+
+
+def _as_url(place: str) -> str:
+    return place if re.match(r"(https?|file):", place) else Path(place).expanduser().absolute().as_uri()
+
+
+def _is_local(url: str) -> bool:
+    return not url.startswith(("http://", "https://"))
+
+
+def _path_of(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path))
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]

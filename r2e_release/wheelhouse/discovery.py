@@ -1,0 +1,121 @@
+"""Find a task's wheels by running its arms online, in its own image."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from r2e_release.runtime.errors import TaskError
+from r2e_release.runtime.records import key_of
+from r2e_release.runtime.route import Image, Route
+from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.runtime.trial.runner import Online, Runner
+from r2e_release.wheelhouse.failures import failed_installs, offline_only_failure
+from r2e_release.wheelhouse.index import RecordingIndex
+from r2e_release.wheelhouse.options import WheelhouseOptions
+from r2e_release.wheelhouse.record import WheelSet
+from r2e_release.wheelhouse.sdists import restore_wheels, with_built_wheels
+from r2e_release.wheelhouse.shared import resolve_shared
+
+__all__ = [
+    "find_wheels",
+    "image_wheels",
+    "image_wheels_key",
+    "needs_wheels",
+    "offline_only_failure",
+    "wheels_key",
+]
+
+#: Part of every key. Raise it when the same inputs would give other wheels.
+_FORMAT = 1
+_ROUNDS = 4
+_INSTALLER = re.compile(
+    rb"(?<![\w.-])(?:pip[\d.]*|pipx|uvx?|tox|nox|hatch|easy_install|setup\.py)(?![\w.-])"
+    rb"|-m\W+(?:build|pip)\b|-mpip\b|\$\{?\w*PIP\b|(?:^|[;&|(])\s*make\b",
+    re.MULTILINE,
+)
+# Files that are never run, or only while the image is built.
+_INERT = re.compile(r"(?:.*/)?(?:instruction\.md|README\.md|Dockerfile)|solution/patched_files/.*")
+# A script that is not the task's own can install anything.
+_FOREIGN_SCRIPT = re.compile(rb"(?<![\w/.$}-])(?!/(?:tests|solution|setup_files)/)[\w./-]+\.sh\b")
+
+
+def wheels_key(route: Route, options: WheelhouseOptions) -> str:
+    """The same on every machine. No option changes a task's own wheels."""
+    return key_of(_FORMAT, route.task.sha256, {name: image.build_key for name, image in route.images.items()})
+
+
+def image_wheels_key(image: Image, options: WheelhouseOptions) -> str:
+    return key_of(_FORMAT, image.build_key, sorted(options.requirements), options.bridge)
+
+
+def needs_wheels(files: TaskFiles, options: WheelhouseOptions) -> bool:
+    """False where nothing in the task looks as if it could lead to an install."""
+    return any(_may_install(path, file.data) for path, file in files.items() if not _INERT.fullmatch(path))
+
+
+def find_wheels(
+    route: Route,
+    files: TaskFiles,
+    options: WheelhouseOptions,
+    runner: Runner,
+    locked: WheelSet | None = None,
+) -> WheelSet:
+    """What the task's hook, solution and verifiers install, or with `locked`, exactly those downloads.
+
+    A task that fails online still gets its set: validation judges it.
+    """
+    if locked is not None:
+        return restore_wheels(locked, route.image, runner)
+    with RecordingIndex(runner.stores.wheels) as index:
+        for _ in range(_ROUNDS):
+            before = len(index.taken)
+            runs = list(_run_arms(route, files, runner, index.online(runner.site), index))
+            # Slow downloads must not cut the search short. The next round finds them in the store.
+            if not any(timed_out for timed_out, _ in runs) or len(index.taken) == before:
+                break
+    found = WheelSet(
+        pins=tuple(sorted(index.taken)),
+        failed_online=failed_installs(log for _, log in runs),
+        unserved=tuple(sorted(index.asked - {pin.name for pin in index.taken})),
+    )
+    has_one_image = len({image.sha256 for image in route.images.values()}) == 1
+    sdists = {
+        pin.file: min(pythons, default="")
+        for pin, pythons in index.taken.items()
+        if has_one_image and len(pythons) <= 1 and not pin.file.endswith(".whl")
+    }
+    return with_built_wheels(found, sdists, route.image, runner)
+
+
+def image_wheels(
+    image: Image, options: WheelhouseOptions, runner: Runner, locked: WheelSet | None = None
+) -> WheelSet:
+    """`wheelhouse.requirements` and the bridges' packages, as far as the image's Python can take them."""
+    return resolve_shared(image, options, runner) if locked is None else restore_wheels(locked, image, runner)
+
+
+def _may_install(path: str, data: bytes) -> bool:
+    if b"\0" in data[:4096]:
+        return False
+    code = re.sub(rb"(?m)^[ \t]*#.*", b"", data)
+    return bool(_INSTALLER.search(code) or (path.endswith(".sh") and _FOREIGN_SCRIPT.search(code)))
+
+
+def _run_arms(
+    route: Route, files: TaskFiles, runner: Runner, online: Online, index: RecordingIndex
+) -> Iterator[tuple[bool, str]]:
+    """For each run, whether it timed out, and its logs. The hook runs once for both arms."""
+    graders = {
+        path: file for path, file in files.items() if not path.startswith(("solution/", "setup_files/"))
+    }
+    # On unsolved code a verifier can take another branch, or read other requirements.
+    arms = ("oracle", "nop") if needs_wheels(graders, WheelhouseOptions()) else ("oracle",)
+    try:
+        with runner.prepared(route, files, online=online) as layer:
+            for arm in arms:
+                index.check()
+                trial = runner.run(route, files, arm, online=online, layer=layer)
+                yield trial.outcome == "timeout", "\n".join(trial.logs.values())
+    except TaskError as error:
+        yield error.reason == "timeout", error.log

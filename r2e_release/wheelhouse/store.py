@@ -1,0 +1,69 @@
+"""The folder of wheels, where each file lies under the start of its own SHA-256."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from r2e_release.images.provisions.upstream import Link, Upstream
+from r2e_release.runtime.errors import InfrastructureError, InputError
+from r2e_release.runtime.files import private_name, remove
+from r2e_release.runtime.trial.wheels import project_of
+from r2e_release.wheelhouse.record import Pin, stored_path
+
+_turns: dict[object, threading.Lock] = defaultdict(threading.Lock)
+
+
+@contextlib.contextmanager
+def one_at_a_time(*key: object) -> Iterator[None]:
+    """Threads that want the same file wait for the first. Other processes may repeat its work, harmlessly."""
+    with _turns[key]:
+        yield
+
+
+def add(store: Path, file: str, write: Callable[[Path], str]) -> Pin:
+    """Keep the file that `write(path)` makes. It returns that file's SHA-256."""
+    private = private_name(store / file)
+    try:
+        store.mkdir(parents=True, exist_ok=True)
+        pin = pin_of(file, write(private))
+        private.chmod(0o644)
+        (store / pin.path).parent.mkdir(exist_ok=True)
+        os.replace(private, store / pin.path)
+    except OSError as error:
+        raise InfrastructureError(f"cannot store {file} in {store}: {error.strerror}") from error
+    finally:
+        remove(private)
+    return pin
+
+
+def download(store: Path, upstream: Upstream, link: Link) -> Pin:
+    """The linked file, fetched unless the store has it."""
+    with one_at_a_time(store, link.file):
+        if link.sha256 and (store / stored_path(link.file, link.sha256)).is_file():
+            return pin_of(link.file, link.sha256)
+        return add(store, link.file, lambda path: upstream.download(link, path))
+
+
+def restore(store: Path, upstream: Callable[[], Upstream], pin: Pin) -> None:
+    """Have exactly the locked file. The index is asked only where the store lacks it."""
+    if (store / pin.path).is_file():
+        return
+    hint = "Point pip at an index that has it, or delete the lock file to resolve again."
+    link = upstream().links(pin.name).get(pin.file)
+    if link is None:
+        raise InputError(f"the lock names {pin.file}, which the package index does not have", hint=hint)
+    if link.sha256 not in (None, pin.sha256) or download(store, upstream(), link) != pin:
+        raise InputError(f"the package index has another {pin.file} than the one in the lock", hint=hint)
+
+
+def pin_of(file: str, sha256: str) -> Pin:
+    name = project_of(file)
+    if file.endswith(".whl"):
+        return Pin(name, file.split("-")[1], file, sha256)
+    stem = file.rpartition(".")[0].removesuffix(".tar")
+    return Pin(name, stem[len(name) :].lstrip("._-"), file, sha256)

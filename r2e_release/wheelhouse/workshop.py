@@ -1,0 +1,46 @@
+"""A sandbox of a bare image, in which its own pip resolves and builds."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from r2e_release.runtime.route import Image
+from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.spec import SandboxSpec
+from r2e_release.runtime.taskfiles import FIXED_TIME
+from r2e_release.runtime.trial.runner import Runner
+from r2e_release.wheelhouse.index import RecordingIndex
+
+_SCRIPT = Path(__file__).with_name("workshop.sh")
+_SECONDS = 4 * 3600.0  # a large library can take hours to compile under emulation
+
+
+class Workshop:
+    """A context manager. Its commands are those of workshop.sh."""
+
+    sandbox: Sandbox
+
+    def __init__(self, image: Image, runner: Runner, index: RecordingIndex) -> None:
+        self._image, self._runner, self._index = image, runner, index
+
+    def __enter__(self) -> Workshop:
+        image, online = self._image, self._index.online(self._runner.site)
+        spec = SandboxSpec(
+            image=self._runner.stores.images / image.file,
+            architecture=image.architecture,
+            env={**image.env, **online.env, "PIP_NO_CACHE_DIR": "1", "SOURCE_DATE_EPOCH": str(FIXED_TIME)},
+            mounts=online.mounts,
+            relays=online.relays,
+        )
+        self.sandbox = self._runner.site.start(spec)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.sandbox.stop()
+
+    def run(self, *arguments: str) -> list[str] | None:
+        """The lines that the command printed; None if it failed through no fault of this machine."""
+        command = ["sh", "-c", _SCRIPT.read_text(), _SCRIPT.name, *arguments]
+        result = self.sandbox.exec(command, timeout=_SECONDS)
+        self._index.check()
+        return result.stdout.decode(errors="replace").splitlines() if result.status == 0 else None
