@@ -36,7 +36,8 @@ OBJECTS = [
 
 
 @pytest.mark.parametrize(
-    ("name", "data"), [*(("reward.txt", data) for data in TEXTS), *(("reward.json", data) for data in OBJECTS)]
+    ("name", "data"),
+    [*(("reward.txt", data) for data in TEXTS), *(("reward.json", data) for data in OBJECTS)],
 )
 def test_a_reward_file_reads_as_in_harbor(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
@@ -78,7 +79,17 @@ def test_a_long_log_keeps_its_start_and_its_end():
     assert bounded(b"short \xff") == "short \ufffd"
 
 
-PATHS = ["test.sh", "a.py", "b.log", "#c", "data/a.py", "data/b.log", "data/deep/a.py", "lib/data", "lib/b.py"]
+PATHS = [
+    "test.sh",
+    "a.py",
+    "b.log",
+    "#c",
+    "data/a.py",
+    "data/b.log",
+    "data/deep/a.py",
+    "lib/data",
+    "lib/b.py",
+]
 GLOBS = [
     *("*.log", "*.py", "a.py", "/a.py", "data", "data/", "/data/", "data/*", "data/*.py", "**/deep", "deep/"),
     *("data/**/a.py", "?.py", "[ab].py", "[!a].py", "[a-b].*", "# a.py", "\\#c", "b.log  ", "lib/**", ""),
@@ -89,7 +100,9 @@ RULES = st.lists(st.tuples(st.sampled_from(["", "", "!"]), st.sampled_from(GLOBS
 @given(top=RULES, inner=RULES)
 def test_ignore_files_select_as_in_harbor(top, inner):
     rules = {".harborignore": top, "data/.harborignore": inner}
-    ignore_files = {path: "".join(f"{rule}\n" for rule in lines if rule != "!") for path, lines in rules.items()}
+    ignore_files = {
+        path: "".join(f"{rule}\n" for rule in lines if rule != "!") for path, lines in rules.items()
+    }
     files = with_files({}, {**dict.fromkeys(PATHS, "x"), **ignore_files})
     with tempfile.TemporaryDirectory() as folder:
         task = write_folder(Path(folder).resolve(), {"tests": files})

@@ -22,8 +22,7 @@ from r2e_release.runtime.harbor.threads import in_thread
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.spec import Mount
 from r2e_release.runtime.settings import Environment
-from r2e_release.runtime.trial.disk import require_room
-from r2e_release.runtime.trial.inputs import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS
+from r2e_release.runtime.trial.inputs import LOG_FOLDERS
 
 T = TypeVar("T")
 
@@ -87,7 +86,7 @@ class ApptainerEnvironment(BaseEnvironment):
             await in_thread(lambda _: self._held.close())
             raise
         self._keep_setup_log(self._started.setup_log)
-        others = set(self._mount_targets(writable_only=True)) - {AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS}
+        others = set(self._mount_targets(writable_only=True)) - set(LOG_FOLDERS)
         await self.ensure_dirs(sorted(others - {mount["target"] for mount in self._host_mounts}))
 
     async def stop(self, delete: bool) -> None:
@@ -152,13 +151,11 @@ class ApptainerEnvironment(BaseEnvironment):
         def guarded(cancel: threading.Event) -> T:
             # The fault is noted here, where a cancellation cannot hide it.
             try:
-                result = work(started.sandbox, cancel)
-                require_room(started.scratch)
+                return work(started.sandbox, cancel)
             except MachineError as error:
                 if self._started is started:
                     self._trial.fault = str(error)
                 raise RuntimeRequestError(str(error)) from error
-            return result
 
         return await in_thread(guarded)
 
@@ -175,7 +172,6 @@ class ApptainerEnvironment(BaseEnvironment):
                 cpus=self._effective_cpus,
                 memory_mb=self._effective_memory_mb,
             ),
-            dedicated=not self._enable_environment_dir_upload,
             online=self._online,
             env=dict(self._persistent_env),
             mounts=tuple(_bind(dict(mount)) for mount in self._host_mounts),

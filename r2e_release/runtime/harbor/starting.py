@@ -16,12 +16,11 @@ from r2e_release.runtime.harbor.faults import TrialState
 from r2e_release.runtime.harbor.options import ApptainerOptions
 from r2e_release.runtime.harbor.routing import locate
 from r2e_release.runtime.route import Route
-from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.sandbox import DEFAULT_PATH, Sandbox
 from r2e_release.runtime.sandbox.spec import Mount, Profile, SandboxSpec
 from r2e_release.runtime.settings import Environment
-from r2e_release.runtime.trial.containers import Online
+from r2e_release.runtime.trial.containers import Online, is_tasks_own
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _said: set[str] = set()
 
 
@@ -30,7 +29,6 @@ class Request:
     environment_dir: Path
     options: ApptainerOptions
     environment: Environment  # from task.toml as it is now; its context is filled in from the folder
-    dedicated: bool  # a verifier's own image
     online: bool
     env: Mapping[str, str]  # the user's, which no prepared layer depends on
     mounts: tuple[Mount, ...]
@@ -41,7 +39,6 @@ class Request:
 @dataclass(frozen=True)
 class Started:
     sandbox: Sandbox
-    scratch: Path
     setup_log: str
 
 
@@ -50,7 +47,8 @@ def start(request: Request, trial: TrialState, cancel: threading.Event) -> Itera
     found = locate(request.environment_dir, request.options)
     containers, files = found.containers, found.files
     environment = dataclasses.replace(request.environment, context=found.context)
-    for_agent = trial.route is None and not request.dedicated
+    dedicated = not is_tasks_own(found.route, environment)
+    for_agent = trial.route is None and not dedicated
     if for_agent:
         trial.route = _with_environment(found.route, environment)
     route = trial.route or found.route
@@ -62,13 +60,11 @@ def start(request: Request, trial: TrialState, cancel: threading.Event) -> Itera
         spec = _for_agent(spec, request.options)
     # The hook runs offline whatever the options are, so that the layer is the one that was validated.
     with contextlib.ExitStack() as held:
-        layer = (
-            None if request.dedicated else held.enter_context(containers.layer(route, files, cancel=cancel))
-        )
-        sandbox = held.enter_context(containers.start(route, files, spec, layer, dedicated=request.dedicated))
+        layer = None if dedicated else held.enter_context(containers.layer(route, files, cancel=cancel))
+        sandbox = held.enter_context(containers.start(route, files, environment, spec, layer))
         if names := host_names(spec.relays):
             _add_hosts(sandbox, names)
-        yield Started(sandbox, containers.site.scratch, layer.log if layer else "")
+        yield Started(sandbox, layer.log if layer else "")
 
 
 def _with_environment(route: Route, environment: Environment) -> Route:
@@ -82,7 +78,7 @@ def _for_agent(spec: SandboxSpec, options: ApptainerOptions) -> SandboxSpec:
     if options.tools:
         # At the path that it has on the host, which the scripts in it name. Last on PATH, so that its
         # Python or Node never stands in for the task's.
-        path = f"{spec.env.get('PATH', _DEFAULT_PATH)}:{options.tools}/bin"
+        path = f"{spec.env.get('PATH', DEFAULT_PATH)}:{options.tools}/bin"
         mounts = (*spec.mounts, Mount(options.tools, str(options.tools)))
         spec = dataclasses.replace(spec, env={**spec.env, "PATH": path}, mounts=mounts)
     return spec

@@ -27,7 +27,6 @@ from r2e_release.runtime.trial.wheels import offline_environment, wheel_mounts
 
 #: Part of every layer's key. Raise it when the same inputs would give another layer.
 _LAYER_FORMAT = 1
-_LOG_FOLDERS = {name: TaskFile(b"", 0o777, "folder") for name in ("agent", "artifacts", "verifier")}
 
 
 @dataclass(frozen=True)
@@ -102,20 +101,20 @@ class Containers:
 
     @contextlib.contextmanager
     def start(
-        self,
-        route: Route,
-        files: TaskFiles,
-        spec: SandboxSpec,
-        layer: Layer | None,
-        *,
-        dedicated: bool = False,
+        self, route: Route, files: TaskFiles, environment: Environment, spec: SandboxSpec, layer: Layer | None
     ) -> Iterator[Sandbox]:
-        """A sandbox as a trial first sees it. A `dedicated` verifier's gets none of the task's files."""
+        """A sandbox as a trial first sees it. One of a verifier's own image gets none of the task's files."""
+        own = is_tasks_own(route, environment)
+        layer = layer if own else None
         with self.site.start(dataclasses.replace(spec, layer=layer.path if layer else None)) as sandbox:
             if not layer:
-                _furnish(sandbox, {} if dedicated else inputs.starting_files(route, files))
-                if not dedicated:
+                _furnish(sandbox, inputs.starting_files(route, files) if own else {})
+                if own:
                     confirm_checkout(sandbox, route)
+            elif spec.workdir != inputs.workdir_of(route, route.task.settings.environment):
+                _furnish(sandbox, {})
+            if entrypoint := route.images[environment.context].entrypoint:
+                sandbox.exec(["/bin/sh", "-c", _entrypoint_script(), "sh", *entrypoint], timeout=60)
             yield sandbox
 
     def _prepare(
@@ -124,7 +123,7 @@ class Containers:
         mirrors = (Mount(self.stores.mirrors, MIRRORS_MOUNT),) if self.stores.mirrors.is_dir() else ()
         with self.site.start(dataclasses.replace(spec, user=None, mounts=spec.mounts + mirrors)) as sandbox:
             _furnish(sandbox, inputs.starting_files(route, files))
-            log = run_hook(sandbox, route, self.site.scratch, cancel)
+            log = run_hook(sandbox, route, cancel)
             sandbox.save_layer(target)
         return log
 
@@ -141,9 +140,23 @@ class Containers:
             return self._cache
 
 
+def is_tasks_own(route: Route, environment: Environment) -> bool:
+    """Whether a container is made from the task's environment/, as a separate verifier's may be too."""
+    return environment.context == route.task.settings.environment.context
+
+
 def _furnish(sandbox: Sandbox, starting: Mapping[str, TaskFiles]) -> None:
-    for folder, content in {"/logs": _LOG_FOLDERS, **starting}.items():
-        sandbox.put(content, folder)
+    """Make the working folder and the log folders, and put the `starting` files there, all in one call."""
+    files = {sandbox.spec.workdir: TaskFile(b"", 0o755, "folder")}
+    files.update(dict.fromkeys(inputs.LOG_FOLDERS, TaskFile(b"", 0o777, "folder")))
+    for folder, content in starting.items():
+        files.update({f"{folder}/{path}": file for path, file in content.items()})
+    sandbox.put({path.lstrip("/") or ".": file for path, file in files.items()}, "/")
+
+
+@functools.cache
+def _entrypoint_script() -> str:
+    return Path(__file__).with_name("entrypoint.sh").read_text(encoding="utf-8")
 
 
 def _is_writable(folder: Path) -> bool:

@@ -5,19 +5,17 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 
 from r2e_release.runtime.errors import InfrastructureError, TaskError
 from r2e_release.runtime.route import HOOK, Route
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.taskfiles import TaskFiles
-from r2e_release.runtime.trial.disk import require_room
 from r2e_release.runtime.trial.logs import bounded, last_line
 
 _GIT_SECONDS = 300.0
 
 
-def run_hook(sandbox: Sandbox, route: Route, scratch: Path, cancel: threading.Event | None) -> str:
+def run_hook(sandbox: Sandbox, route: Route, cancel: threading.Event | None) -> str:
     """Run the hook as root, confirm the checkout, and return the log."""
     seconds = route.task.settings.environment.build_timeout_sec
     result = sandbox.exec(
@@ -26,7 +24,6 @@ def run_hook(sandbox: Sandbox, route: Route, scratch: Path, cancel: threading.Ev
     if cancel and cancel.is_set():
         raise InfrastructureError(f"stopped while {HOOK} ran")
     log = bounded(result.stdout)
-    require_room(scratch, log)  # also after a success: hooks ignore the errors of installs
     if result.timed_out:
         raise TaskError("timeout", f"{HOOK} did not finish in {seconds:g} s", log=log)
     if result.status != 0:

@@ -17,6 +17,7 @@ TESTS = "/tests"
 AGENT_LOGS = "/logs/agent"
 VERIFIER_LOGS = "/logs/verifier"
 ARTIFACTS = "/logs/artifacts"
+LOG_FOLDERS = (AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS)
 
 DEFINITIONS = ("Dockerfile", "docker-compose.yaml")
 

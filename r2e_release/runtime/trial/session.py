@@ -6,19 +6,20 @@ import contextlib
 import shlex
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.route import Route
 from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.spec import ExecResult
 from r2e_release.runtime.settings import Environment, Step
 from r2e_release.runtime.taskfiles import TaskFiles
 from r2e_release.runtime.trial import artifacts, inputs, variables
 from r2e_release.runtime.trial.containers import Containers, Online
-from r2e_release.runtime.trial.disk import require_room
 from r2e_release.runtime.trial.healthcheck import wait_until_healthy
 from r2e_release.runtime.trial.inputs import AGENT_LOGS, SOLUTION, TESTS, VERIFIER_LOGS
 from r2e_release.runtime.trial.layers import Layer
-from r2e_release.runtime.trial.logs import bounded, last_line
+from r2e_release.runtime.trial.logs import LOG_LIMIT, bounded, last_line
 from r2e_release.runtime.trial.rewards import REWARD_LIMIT, parse_rewards
 
 _REWARD_FILES = ("reward.json", "reward.txt")  # the first one wins
@@ -56,7 +57,7 @@ class Session:
             self.log("setup", layer.log if layer else "")
         with self.timing("start"):
             spec = containers.spec(route, environment, self._online)
-            self.sandbox = self._held.enter_context(containers.start(route, files, spec, layer))
+            self.sandbox = self._held.enter_context(containers.start(route, files, environment, spec, layer))
             wait_until_healthy(self.sandbox, environment.healthcheck)
 
     def begin(self, step: Step) -> None:
@@ -81,9 +82,9 @@ class Session:
             **variables.resolve(self.route.task.settings.solution_env),
         }
         self.sandbox.put(inputs.solution_of(self.files, step), SOLUTION)
-        command = f"({SOLUTION}/solve.sh) > {AGENT_LOGS}/oracle.txt 2>&1"
-        result = self.sandbox.exec(command, env=env, user=step.agent_user, timeout=step.agent_timeout_sec)
-        self._keep_output("agent", step, self.sandbox, f"{AGENT_LOGS}/oracle.txt", result.stderr)
+        script = _Script(f"{SOLUTION}/solve.sh", f"{AGENT_LOGS}/oracle.txt", env, step.agent_user)
+        result = script.run(self.sandbox, step.agent_timeout_sec)
+        self.log("agent", _heading(step) + bounded(result.stdout))
         if result.timed_out:
             raise TaskError("timeout", f"solve.sh{_of(step)} did not finish in {step.agent_timeout_sec:g} s")
         if result.status != 0:
@@ -132,7 +133,6 @@ class Session:
         result = self.sandbox.exec(command, user=step.agent_user, timeout=seconds, merge_output=True)
         output = bounded(result.stdout)
         self.log("setup", _heading(step) + output)
-        require_room(self._containers.site.scratch, output)
         if result.timed_out:
             raise TaskError("timeout", f"setup.sh{_of(step)} did not finish in {seconds:g} s")
         if result.status != 0:
@@ -142,28 +142,27 @@ class Session:
     @contextlib.contextmanager
     def _separate(self, step: Step, environment: Environment) -> Iterator[Sandbox]:
         """A fresh sandbox with the agent's artifacts. One of the agent's own image starts on its layer."""
-        route, containers, dedicated = self.route, self._containers, step.verifier.bundled_tests
+        route, containers = self.route, self._containers
         spec = containers.spec(route, environment, self._online)
         with containers.site.temporary() as folder:
             found = artifacts.collect(self.sandbox, step.artifacts, folder)
-            layer = None if dedicated else self._layer
-            with containers.start(route, self.files, spec, layer, dedicated=dedicated) as sandbox:
+            with containers.start(route, self.files, environment, spec, self._layer) as sandbox:
                 artifacts.empty_folders(sandbox, VERIFIER_LOGS)
                 artifacts.deliver(sandbox, found)
                 yield sandbox
 
     def _grade(self, sandbox: Sandbox, step: Step) -> dict[str, float]:
         verifier = step.verifier
-        env: Mapping[str, str] = variables.resolve(verifier.env)
+        env = variables.resolve(verifier.env)
         before = "rm -f -- " + " ".join(f"{VERIFIER_LOGS}/{name}" for name in _REWARD_FILES) + " || exit; "
         if verifier.bundled_tests:
             before += f"chmod +x {TESTS}/test.sh; "
         else:
             sandbox.put(inputs.tests_of(self.files, step), TESTS)
-        output = f"{VERIFIER_LOGS}/test-stdout.txt"
-        command = f"{before}({TESTS}/test.sh) > {output} 2>&1"
-        result = sandbox.exec(command, env=env, user=verifier.user, timeout=verifier.timeout_sec)
-        log = self._keep_output("verifier", step, sandbox, output, result.stderr)
+        script = _Script(f"{TESTS}/test.sh", f"{VERIFIER_LOGS}/test-stdout.txt", env, verifier.user, before)
+        result = script.run(sandbox, verifier.timeout_sec)
+        log = bounded(result.stdout)
+        self.log("verifier", _heading(step) + log)
         if result.timed_out:
             raise TaskError("timeout", f"test.sh{_of(step)} did not finish in {verifier.timeout_sec:g} s")
         for name in _REWARD_FILES:
@@ -173,11 +172,32 @@ class Session:
         ending = f"exited with status {result.status} and wrote no reward: {last_line(log)}"
         raise TaskError("no-reward", f"test.sh{_of(step)} {ending}")
 
-    def _keep_output(self, name: str, step: Step, sandbox: Sandbox, path: str, complaint: bytes) -> str:
-        output = bounded(complaint + (sandbox.read_file(path) or b""))
-        self.log(name, _heading(step) + output)
-        require_room(self._containers.site.scratch, output)
-        return output
+
+@dataclass(frozen=True)
+class _Script:
+    """As in Harbor, its output goes to a file, which a process left in the background may keep open."""
+
+    path: str
+    log: str
+    env: Mapping[str, str]
+    user: str | None
+    before: str = ""
+
+    def run(self, sandbox: Sandbox, timeout: float | None) -> ExecResult:
+        """The result's `stdout` is the log."""
+        command = f"{self.before}({self.path}) > {self.log} 2>&1; status=$?; cat {self.log}; exit $status"
+        result = sandbox.exec(
+            command,
+            env=self.env,
+            user=self.user,
+            timeout=timeout,
+            merge_output=True,
+            output_limit=2 * LOG_LIMIT,
+        )
+        if result.timed_out:
+            log = sandbox.exec(["cat", self.log], cwd="/", timeout=60, output_limit=2 * LOG_LIMIT).stdout
+            return replace(result, stdout=log)
+        return result
 
 
 def _of(step: Step) -> str:

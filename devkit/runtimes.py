@@ -1,0 +1,58 @@
+"""Routes and runtime folders on a base image, with no build. Unlike a release, they may hold bad tasks."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import r2e_release
+from devkit.images import base_image
+from devkit.tasks import write_folder
+from r2e_release.runtime.files import write_json, write_jsonl
+from r2e_release.runtime.launcher import write_launcher
+from r2e_release.runtime.release import clients, layout
+from r2e_release.runtime.release.rows import route_row
+from r2e_release.runtime.release.runtime_folder import ROUTES, RuntimeFolder, RuntimeState
+from r2e_release.runtime.route import Image, Route
+from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.tasks.reading import read_task
+
+
+def make_route(task_id: str, files: TaskFiles, image: Image, **others: Image) -> Route:
+    """`image` stands for each of the task's Dockerfiles, but for the contexts named in `others`."""
+    info = read_task(task_id, files).info
+    return Route(info, {context: others.get(context, image) for context in info.settings.environments()})
+
+
+def make_runtime(
+    root: Path, tasks: Mapping[str, TaskFiles], images: Sequence[tuple[Path, Image]] = (), **others: Image
+) -> RuntimeFolder:
+    """What materializing would give. The first of `images` is the tasks'; by default the python base."""
+    images = images or [base_image()]
+    image = images[0][1]
+    by_file = {each.file: each for _, each in images}
+    state = RuntimeState(name="test", architecture=image.architecture, dataset="all", images=by_file)
+    runtime = RuntimeFolder(root, state)
+    for folder in (runtime.stores.images, runtime.stores.mirrors, runtime.stores.wheels):
+        folder.mkdir(parents=True)
+    for folder, each in images:
+        (runtime.stores.images / each.file).symlink_to(folder / each.file)
+    write_folder(runtime.dataset_path, tasks)
+    write_jsonl(root / ROUTES, (_row(make_route(*task, image, **others), task[1]) for task in tasks.items()))
+    code = Path(r2e_release.__file__).parent
+    shutil.copytree(code / "runtime", root / "lib/r2e_release/runtime")
+    shutil.copy(code / "__init__.py", root / "lib/r2e_release")
+    write_launcher(root / "bin", root / "lib")
+    clients.write_env(runtime)
+    write_json(root / layout.RUNTIME_MARKER, state)
+    return runtime
+
+
+def _row(route: Route, files: TaskFiles) -> dict:
+    dockerfile = files.get("environment/Dockerfile")
+    return {
+        **route_row(route),
+        "dockerfile_sha256": dockerfile and hashlib.sha256(dockerfile.data).hexdigest(),
+    }
