@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import re
-import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +14,7 @@ from r2e_release.images.origins import http
 from r2e_release.runtime.errors import InfrastructureError
 
 _TAIL = 6000  # characters; what a command survived earlier on is not why it failed
-_LEAST_FREE_BYTES = 16 << 20
-_DISK = re.compile(r"No space left on device|Disk quota exceeded|You don't have enough free space|ENOSPC")
+_DISK = re.compile(r"You don't have enough free space in|npm (?:ERR!|error) code ENOSPC")
 _RESOURCES = re.compile(
     r"Input/output error|Transport endpoint is not connected|fork: .*(?:allocate|unavail)"
 )
@@ -39,9 +37,12 @@ _UNREACHABLE = re.compile(
 
 
 def machine_fault(status: int, output: str, root: Path, *, online: bool) -> str | None:
-    """Why this machine is to blame for a command that failed with `output`, or None."""
+    """Why this machine is to blame for a command that failed with `output`, or None.
+
+    The sandbox itself watches the disk; only the programs that give up before it is full are caught here.
+    """
     tail = output[-_TAIL:]
-    if _DISK.search(tail) or shutil.disk_usage(root).free < _LEAST_FREE_BYTES:
+    if _DISK.search(tail):
         return "the scratch disk is full"
     if status == 137:
         return "it was killed, probably for lack of memory"

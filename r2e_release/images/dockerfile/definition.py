@@ -10,7 +10,7 @@ from r2e_release.images.dockerfile.context import find_file
 from r2e_release.images.dockerfile.syntax import Instruction, literal, parse
 from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.settings import Environment
-from r2e_release.runtime.taskfiles import TaskFiles, subtree
+from r2e_release.runtime.taskfiles import TaskFiles
 from r2e_release.runtime.text import decode
 
 MAX_DOCKERFILE_BYTES = 8 << 20
@@ -52,9 +52,6 @@ def find_definition(files: TaskFiles, environment: Environment, replaced: Mappin
 
     if prebuilt:
         instructions = (literal("task.toml: docker_image", "FROM", prebuilt),)
-        if not has_recipe and not service and folder == "environment" and subtree(files, folder):
-            # Harbor uploads these files to the working folder of a prebuilt image.
-            instructions += (literal("task.toml: docker_image", "COPY", ".", environment.workdir or "."),)
     elif build.image:
         instructions = (build.image,)
     else:
