@@ -1,0 +1,122 @@
+"""The keeper: holds the image mounts, and forks a supervisor for each sandbox.
+
+A request comes with a channel of its own. A mount is in use for as long as that channel is open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from r2e_release.runtime.errors import ReleaseError
+from r2e_release.runtime.sandbox import channel, scratch
+from r2e_release.runtime.sandbox.keeper import linux
+from r2e_release.runtime.sandbox.keeper.emulation import register_emulator
+from r2e_release.runtime.sandbox.keeper.fuse import Mounts
+from r2e_release.runtime.sandbox.keeper.supervisor import supervise
+
+_HERE = Path(__file__).parent
+
+
+class Keeper:
+    def __init__(self, home: Path, caller: socket.socket) -> None:
+        self._home = home
+        self._mounts = Mounts(home)
+        self._caller = caller
+        self._leases: dict[int, tuple[socket.socket, str]] = {}
+        self._poll = select.poll()
+        self._poll.register(caller, select.POLLIN)
+
+    def serve(self) -> None:
+        """Until the caller has gone."""
+        while True:
+            for descriptor, _ in self._poll.poll():
+                if descriptor in self._leases:
+                    self._poll.unregister(descriptor)
+                    lease, name = self._leases.pop(descriptor)
+                    lease.close()
+                    self._mounts.release(name)
+                    continue
+                try:
+                    request, (file,) = channel.receive(self._caller)
+                except ConnectionError:
+                    return
+                self._answer(request, socket.socket(fileno=file))
+            self._reap(os.WNOHANG)
+
+    def close(self) -> None:
+        self._mounts.close()
+        self._reap(0)
+
+    def _reap(self, flags: int) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while pid := os.waitpid(-1, flags)[0]:
+                self._mounts.forget(pid)
+
+    def _answer(self, request: channel.Message, asker: socket.socket) -> None:
+        with asker, contextlib.suppress(ConnectionError):
+            try:
+                if request["do"] == "mount":
+                    self._reap(os.WNOHANG)
+                    name = self._mounts.acquire(Path(request["file"]), Path(request["program"]))
+                    lease = asker.dup()
+                    self._leases[lease.fileno()] = lease, name
+                    self._poll.register(lease, select.POLLIN)
+                    channel.send(asker, {"folder": str(self._home / name), "keeper": os.getpid()})
+                elif request["do"] == "emulate":
+                    register_emulator(self._home, request["architecture"], Path(request["program"]))
+                    channel.send(asker, {})
+                else:
+                    linux.fork(lambda: supervise(asker, request, self._home), [asker.fileno()])
+            except (OSError, ReleaseError) as error:
+                channel.send(asker, {"fault": str(error)})
+
+
+def main() -> None:
+    """Arguments: the scratch folder. The channel to the caller is standard input."""
+    caller = socket.socket(fileno=os.dup(0))
+    try:
+        if sys.argv[-1] != "inside":
+            _enter_namespaces()
+        with scratch.temporary(Path(sys.argv[1])) as home:
+            _furnish(home)
+            keeper = Keeper(home, caller)
+            try:
+                channel.send(caller, {})
+                keeper.serve()
+            finally:
+                keeper.close()
+                linux.unmount(home)
+    except (OSError, ReleaseError) as error:
+        with contextlib.suppress(OSError):
+            channel.send(caller, {"fault": str(error)})
+
+
+def _enter_namespaces() -> None:
+    """Then start again from a read-only mount of Python: a task could reach that file as /proc/self/exe."""
+    linux.new_user_namespace(0, 0, linux.NEW_MOUNTS)
+    linux.mount("", "/", flags=linux.RECURSIVE | linux.PRIVATE)
+    linux.bind_read_only(os.readlink("/proc/self/exe"))
+    words = Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1]
+    os.execv(sys.executable, [*words, b"inside"])
+
+
+def _furnish(home: Path) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
+        signal.signal(number, signal.SIG_DFL)  # what the caller ignores, commands must not
+    linux.set_title("r2e-keeper")
+    linux.prctl(linux.SET_SUBREAPER, 1)
+    linux.mount("tmpfs", home, "tmpfs", options="mode=700")
+    (home / "metadata/env").mkdir(parents=True)
+    (home / "metadata/env/01-hold.sh").write_bytes((_HERE / "hold.sh").read_bytes())
+    (home / "apptainer.conf").write_bytes((_HERE / "apptainer.conf").read_bytes())
+    gc.freeze()  # forks then copy fewer pages

@@ -1,0 +1,93 @@
+"""Root emulation: under one uid, calls that change owners or ids do nothing and report success.
+
+The same filter withholds two things that no namespace covers: the user's keyrings, and vsock.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import struct
+from dataclasses import dataclass
+
+from r2e_release.runtime.sandbox.keeper import linux
+
+ALLOW, SUCCEED = 0x7FFF0000, 0x00050000  # the second is SECCOMP_RET_ERRNO, here with errno 0
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_NUMBER, _ABI, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
+_X32, _VSOCK = 0x40000000, 40
+
+_Instruction = tuple[int, int, int, int]  # code, skipped if true, skipped if false, constant
+
+
+@dataclass(frozen=True)
+class Abi:
+    audit: int
+    faked: tuple[int, ...]  # the chown family, the set*id family, setgroups
+    mknod: tuple[tuple[int, int], ...]  # the call, and which of its arguments is the mode
+    keyring: tuple[int, ...]  # add_key, request_key, keyctl
+    socket: int
+
+
+_FAKED_32 = (198, 203, 204, 206, 207, 208, 210, 212, 213, 214, 215, 216)  # the same on i386 and arm
+#: Each kernel's own calling convention, then that of the 32-bit programs it also runs.
+ABIS = {
+    "x86_64": (
+        Abi(
+            0xC000003E,
+            (92, 93, 94, 260, 105, 106, 113, 114, 116, 117, 119, 122, 123),
+            ((133, 1), (259, 2)),
+            (248, 249, 250),
+            41,
+        ),
+        Abi(0x40000003, (*_FAKED_32, 298), ((14, 1), (297, 2)), (286, 287, 288), 359),
+    ),
+    "aarch64": (
+        Abi(
+            0xC00000B7,
+            (54, 55, 143, 144, 145, 146, 147, 149, 151, 152, 159),
+            ((33, 2),),
+            (217, 218, 219),
+            198,
+        ),
+        Abi(0x40000028, (*_FAKED_32, 325), ((14, 1), (324, 2)), (309, 310, 311), 281),
+    ),
+}
+
+
+def _give(verdict: int) -> list[_Instruction]:
+    return [(_RETURN, 0, 0, verdict)]
+
+
+def _when(value: int, then: list[_Instruction]) -> list[_Instruction]:
+    return [(_IF_EQUAL, 0, len(then), value), *then]
+
+
+def _rules(abi: Abi) -> list[_Instruction]:
+    absent = _give(SUCCEED | errno.ENOSYS)
+    rules = [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32), *absent]
+    for number in abi.faked:
+        rules += _when(number, _give(SUCCEED))
+    for number in abi.keyring:
+        rules += _when(number, absent)
+    for number, position in abi.mknod:  # pipes, sockets and plain files are really made
+        kind = [(_LOAD, 0, 0, _ARGUMENTS + 8 * position), (_AND, 0, 0, 0o170000)]
+        devices = _when(0o020000, _give(SUCCEED)) + _when(0o060000, _give(SUCCEED))
+        rules += _when(number, kind + devices + _give(ALLOW))
+    vsock = _when(_VSOCK, _give(SUCCEED | errno.EAFNOSUPPORT))
+    return rules + _when(abi.socket, [(_LOAD, 0, 0, _ARGUMENTS), *vsock]) + _give(ALLOW)
+
+
+def program(architecture: str) -> bytes:
+    """Classic BPF for a kernel of that architecture. Under qemu-user, that is the host's."""
+    instructions = [(_LOAD, 0, 0, _ABI)]
+    for abi in ABIS[architecture]:
+        instructions += _when(abi.audit, _rules(abi))
+    instructions += _give(SUCCEED | errno.ENOSYS)
+    return b"".join(struct.pack("<HBBI", *instruction) for instruction in instructions)
+
+
+def install(code: bytes) -> None:
+    """Needs CAP_SYS_ADMIN in the current user namespace."""
+    buffer = ctypes.create_string_buffer(code, len(code))
+    linux.prctl(linux.SET_SECCOMP, 2, struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)))

@@ -1,0 +1,171 @@
+"""A worker runs commands and moves files inside one sandbox, one request at a time.
+
+It shares the sandbox's filesystem and a task's rights, so no link can lead it to the host. It stays outside
+the sandbox's PID namespace, so tasks can neither see it nor signal it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import resource
+import select
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from r2e_release.runtime.architecture import host_architecture
+from r2e_release.runtime.sandbox import channel, transfer
+from r2e_release.runtime.sandbox.accounts import Account, find_account
+from r2e_release.runtime.sandbox.channel import Message
+from r2e_release.runtime.sandbox.keeper import linux, seccomp
+
+_FILTER = seccomp.program(host_architecture())
+# RLIMIT_LOCKS, which Linux no longer enforces. Every descendant of a command inherits its value, even a
+# daemon, so a value of its own tells which processes a timeout must kill.
+_MARK = 10
+
+
+def work(file: int, namespaces: Sequence[int], cgroup: str | None) -> None:
+    caller = socket.socket(fileno=file)
+    if cgroup:
+        Path(cgroup, "cgroup.procs").write_text("0")
+    mark = os.getpid() << 24
+    linux.prctl(linux.SET_DEATH_SIGNAL, signal.SIGKILL)
+    for namespace in namespaces:
+        linux.setns(namespace)
+        os.close(namespace)
+    sys.meta_path.clear()  # from here on, an import would load the task's code
+    linux.prctl(linux.SET_DUMPABLE, 0)
+    seccomp.install(_FILTER)
+    linux.keep_task_capabilities()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            request, files = channel.receive(caller)
+            if request["do"] == "run":
+                mark += 1
+                channel.send(caller, _run(request, files, caller, mark))
+            elif request["do"] != "kill":  # which came too late
+                _serve(request, files, caller)
+
+
+def _serve(request: Message, files: list[int], caller: socket.socket) -> None:
+    made: list[int] = []
+    answer: Message = {}
+    try:
+        if request["do"] == "extract":
+            with open(files[0], "rb") as source:
+                transfer.extract_inside(source, request["path"], request["name"])
+        elif request["do"] == "archive":
+            with open(files[0], "wb") as sink:
+                transfer.archive_inside(sink, request["path"], request["limit"])
+        elif request["do"] == "listen":
+            made = [socket.create_server(("127.0.0.1", request["port"]), backlog=512).detach()]
+        elif request["do"] == "terminal":
+            made = list(os.openpty())
+    except (OSError, ValueError, tarfile.TarError) as error:
+        answer = {"errno": getattr(error, "errno", 0), "error": getattr(error, "strerror", "") or str(error)}
+    channel.send(caller, answer, made)
+    for file in made:
+        os.close(file)
+
+
+def _run(request: Message, files: list[int], caller: socket.socket, mark: int) -> Message:
+    try:
+        hard = resource.getrlimit(_MARK)[1]
+        resource.setrlimit(_MARK, (mark if hard < 0 else mark % (hard + 1), hard))
+        process = _spawn(request, files)
+    except (LookupError, ValueError, subprocess.SubprocessError) as error:
+        return {"status": 126, "complaint": str(error)}
+    except OSError as error:
+        if error.filename is None:  # it is the fork that failed
+            return {"fault": f"cannot start a process in the sandbox: {error.strerror}"}
+        missing = isinstance(error, FileNotFoundError) and error.filename != request["cwd"]
+        return {"status": 127 if missing else 126, "complaint": f"{error.filename}: {error.strerror}"}
+    finally:
+        for file in files:
+            os.close(file)
+    if not _ends_first(process, caller):
+        os.waitpid(linux.fork(_kill_marked), 0)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    status = process.wait()
+    return {"status": status if status >= 0 else 128 - status}
+
+
+def _spawn(request: Message, files: list[int]) -> subprocess.Popen[bytes]:
+    account = find_account(request["user"], _read_table("/etc/passwd"), _read_table("/etc/group"))
+    env = {"HOME": account.home, **request["env"]}
+    arguments = request["command"]
+    if isinstance(arguments, str):
+        shell = shutil.which("bash", path=f"{env['PATH']}:/bin:/usr/bin") or "/bin/sh"
+        arguments = [shell, "-c", arguments]
+    plain = (account.uid, account.gid) == (0, 0) and not request["terminal"]
+    return subprocess.Popen(
+        arguments,
+        stdin=files[0],
+        stdout=files[1],
+        stderr=files[2],
+        cwd=request["cwd"],
+        env=env,
+        start_new_session=True,
+        preexec_fn=None if plain else lambda: _prepare(account, request["terminal"]),  # None allows vfork
+    )
+
+
+def _prepare(account: Account, terminal: bool) -> None:
+    if terminal:
+        os.close(os.open(os.ttyname(0), os.O_RDWR))  # the first that a session's leader opens controls it
+    if (account.uid, account.gid) != (0, 0):
+        linux.new_user_namespace(account.uid, account.gid)
+
+
+def _read_table(path: str) -> bytes:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as stream:
+            return stream.read(1 << 22) if stat.S_ISREG(os.fstat(stream.fileno()).st_mode) else b""
+    except OSError:
+        return b""
+
+
+@functools.cache
+def _child_signal() -> int:
+    """A descriptor that becomes readable when a child ends."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    return reader
+
+
+def _ends_first(process: subprocess.Popen[bytes], caller: socket.socket) -> bool:
+    """False if the caller asks for a kill before that, or goes."""
+    poll = select.poll()
+    poll.register(caller, select.POLLIN)
+    poll.register(_child_signal(), select.POLLIN)
+    while process.poll() is None:
+        if any(file == caller.fileno() for file, _ in poll.poll()):
+            return False
+        os.read(_child_signal(), 4096)
+    return True
+
+
+def _kill_marked() -> None:
+    """Runs in the sandbox's PID namespace, with the command's mark. Repeats, because processes fork."""
+    mark = resource.getrlimit(_MARK)[0]
+    seen = {os.getpid()}
+    for _ in range(1000):
+        count = len(seen)
+        for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - seen:
+            with contextlib.suppress(OSError):
+                if resource.prlimit(pid, _MARK)[0] == mark:
+                    seen.add(pid)
+                    os.kill(pid, signal.SIGKILL)
+        if len(seen) == count:
+            return

@@ -1,0 +1,190 @@
+"""The caller's side of a site with user namespaces: it asks the keeper's processes for everything."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.records import dump
+from r2e_release.runtime.sandbox import channel
+from r2e_release.runtime.sandbox.channel import Message
+from r2e_release.runtime.sandbox.programs import tool_environment
+from r2e_release.runtime.sandbox.rootfs import RootPlan
+
+_START = (
+    "import sys; sys.path.append(sys.argv.pop(1)); "
+    "from r2e_release.runtime.sandbox.keeper.main import main; main()"
+)
+_MOST_IDLE_WORKERS = 2
+
+
+class KeeperClient:
+    """Starts the keeper when it is first needed, and again after it was killed."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._emulators: dict[str, Message] = {}
+
+    def _connect(self) -> socket.socket:
+        if self._running and not _is_readable(self._running[1]):
+            return self._running[1]
+        self._end()
+        ours, theirs = socket.socketpair()
+        cache = ["-X", f"pycache_prefix={sys.pycache_prefix}"] if sys.pycache_prefix else []
+        flags = ["-I", "-S", "-X", "utf8", *cache, *(["-B"] if sys.dont_write_bytecode else [])]
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, *flags, "-c", _START, Path(__file__).absolute().parents[3], self._scratch],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env=tool_environment(),
+                start_new_session=True,  # Ctrl-C is for the caller to handle
+            )
+        self._running = process, ours
+        try:
+            channel.answer(ours)
+            for request in self._emulators.values():
+                with channel.branch(ours, request) as line:
+                    channel.answer(line)
+        except BaseException:
+            self._end()
+            raise
+        return ours
+
+    def _ask(self, request: Message) -> tuple[socket.socket, Message, list[int]]:
+        with contextlib.ExitStack() as stack:
+            try:
+                with self._lock:
+                    line = stack.enter_context(channel.branch(self._connect(), request))
+                answer, files = channel.answer(line)
+            except ConnectionError as error:
+                raise InfrastructureError("the process that keeps the sandboxes was killed") from error
+            stack.pop_all()
+        return line, answer, files
+
+    @contextlib.contextmanager
+    def mounted(self, file: Path, program: Path) -> Iterator[tuple[Path, Path]]:
+        """The mount's folder as the keeper's processes see it, and as this one does."""
+        lease, answer, _ = self._ask({"do": "mount", "file": str(file.absolute()), "program": str(program)})
+        with lease:
+            yield Path(answer["folder"]), Path(f"/proc/{answer['keeper']}/root{answer['folder']}")
+
+    def emulate(self, architecture: str, program: Path) -> None:
+        request = {"do": "emulate", "architecture": architecture, "program": str(program)}
+        self._ask(request)[0].close()
+        with self._lock:
+            self._emulators[architecture] = request
+
+    def start(self, program: Path, plan: RootPlan, cgroup: Path | None) -> NamespaceContainer:
+        request = {"do": "start", "program": str(program), "plan": dump(plan), "cgroup": dump(cgroup)}
+        supervisor, _, (pulse,) = self._ask(request)
+        return NamespaceContainer(supervisor, socket.socket(fileno=pulse))
+
+    def close(self) -> None:
+        with self._lock:
+            self._end()
+
+    def _end(self) -> None:
+        if self._running:
+            process, line = self._running
+            self._running = None
+            with line, contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)  # a forked child of this process may hold a copy
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+
+
+class NamespaceContainer:
+    def __init__(self, supervisor: socket.socket, pulse: socket.socket) -> None:
+        self._supervisor = supervisor
+        self._pulse = pulse
+        self._idle: list[socket.socket] = []
+        self._lock = threading.Lock()
+        self._stopped = False
+
+    def begin(self, request: Message, files: Sequence[int] = ()) -> _WorkerJob:
+        with self._lock:
+            if self._stopped:
+                raise ConnectionResetError
+            worker = self._idle.pop() if self._idle else channel.branch(self._supervisor, {"do": "worker"})
+        try:
+            channel.send(worker, request, files)
+        except BaseException:
+            worker.close()
+            raise
+        return _WorkerJob(worker, self)
+
+    def take_back(self, worker: socket.socket) -> None:
+        with self._lock:
+            if self._stopped or len(self._idle) >= _MOST_IDLE_WORKERS:
+                worker.close()
+            else:
+                self._idle.append(worker)
+
+    def is_alive(self, *, ask: bool) -> bool:
+        with self._lock:
+            if self._stopped or _is_readable(self._pulse) or _is_readable(self._supervisor):
+                return False
+            try:
+                return not ask or bool(self._pulse.send(b".", socket.MSG_NOSIGNAL) and self._pulse.recv(1))
+            except ConnectionError:
+                return False
+
+    def save(self, target: Path) -> None:
+        with self._lock:
+            if self._stopped:
+                raise ConnectionResetError
+            channel.send(self._supervisor, {"do": "save", "target": str(target.absolute())})
+            channel.answer(self._supervisor)
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._stopped:
+                return
+            self._stopped = True
+            with self._supervisor, self._pulse, contextlib.suppress(OSError):
+                self._supervisor.shutdown(socket.SHUT_WR)
+                channel.receive(self._supervisor)
+            while self._idle:
+                self._idle.pop().close()
+
+
+class _WorkerJob:
+    def __init__(self, worker: socket.socket, container: NamespaceContainer) -> None:
+        self._worker = worker
+        self._container = container
+
+    def fileno(self) -> int:
+        return self._worker.fileno()
+
+    def kill(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            channel.send(self._worker, {"do": "kill"})
+
+    def finish(self) -> tuple[Message, list[int]]:
+        try:
+            answer = channel.answer(self._worker)
+        except BaseException:
+            self._worker.close()
+            raise
+        self._container.take_back(self._worker)
+        return answer
+
+
+def _is_readable(line: socket.socket) -> bool:
+    """On a channel on which nothing is expected, this means that the other side has gone."""
+    poll = select.poll()
+    poll.register(line, select.POLLIN)
+    return bool(poll.poll(0))

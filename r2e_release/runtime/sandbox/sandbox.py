@@ -1,0 +1,261 @@
+"""A running sandbox: commands, files in and out, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import posixpath
+import signal
+import socket
+import tarfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.files import publishing
+from r2e_release.runtime.sandbox import terminal, transfer
+from r2e_release.runtime.sandbox.channel import Message
+from r2e_release.runtime.sandbox.container import Container
+from r2e_release.runtime.sandbox.health import Health
+from r2e_release.runtime.sandbox.relay import RunningRelay
+from r2e_release.runtime.sandbox.spec import ExecResult, Relay, SandboxSpec
+from r2e_release.runtime.sandbox.streams import OUTPUT_LIMIT, Streams
+from r2e_release.runtime.taskfiles import TaskFiles, add_to_tar
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_KILLED = 128 + signal.SIGKILL
+_MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOTCONN, errno.ENOMEM, errno.EMFILE)
+_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.EACCES)
+
+
+class Sandbox:
+    """Made by `Site.start`. Any thread may call it. A fault of the machine raises `InfrastructureError`."""
+
+    def __init__(
+        self, spec: SandboxSpec, container: Container, health: Health, resources: contextlib.ExitStack
+    ) -> None:
+        self.spec = spec
+        self._container = container
+        self._health = health
+        self._resources = resources
+        self._stopped = False
+        self._stopping = threading.Lock()
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+        stdin: bytes = b"",
+        merge_output: bool = False,
+        cancel: threading.Event | None = None,
+        output_limit: int = OUTPUT_LIMIT,
+    ) -> ExecResult:
+        """Run a string with `bash -c` (`sh` where there is no bash), or a list of arguments as it is.
+
+        A timeout or `cancel` kills all that this command started, and nothing else. A command that cannot
+        start, for want of its program, `cwd` or `user`, gives status 127 or 126 and says why on stderr.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        killed = timed_out = False
+
+        def tick() -> None:
+            nonlocal killed, timed_out
+            self._health.watch()
+            late = deadline is not None and time.monotonic() >= deadline
+            if not killed and (late or (cancel and cancel.is_set())):
+                killed, timed_out = True, late
+                job.kill()
+
+        with (
+            self._faults(),
+            contextlib.closing(Streams(stdin, merge=merge_output, limit=output_limit)) as streams,
+        ):
+            job = self._container.begin(self._command(command, cwd, env, user), streams.theirs)
+            streams.hand_over()
+            try:
+                streams.pump(job.fileno(), tick)
+            except BaseException:
+                job.kill()
+                raise
+            finally:
+                answer, _ = job.finish()
+        if "complaint" in answer:
+            complaint = f"{answer['complaint']}\n".encode(errors="replace")
+            (streams.stdout if merge_output else streams.stderr).add(complaint)
+        result = ExecResult(answer["status"], streams.stdout.value(), streams.stderr.value(), timed_out)
+        self._check(ask=result.status == _KILLED)
+        self._health.check_output(result.stdout, result.stderr)
+        return result
+
+    def interact(
+        self,
+        command: str | Sequence[str] = "command -v bash >/dev/null && exec bash || exec sh",
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+    ) -> int:
+        """Run a command, by default a shell, on this process's standard streams, and return its status."""
+        with self._faults():
+            status = terminal.interact(self._container, self._command(command, cwd, env, user))
+        self._check(ask=status == _KILLED)
+        return status
+
+    def put(self, files: TaskFiles, folder: str) -> None:
+        """Write `files` under `folder`, which is made where missing."""
+        self._send(lambda archive: add_to_tar(archive, files), folder, None)
+
+    def upload(self, source: Path, target: str) -> None:
+        """Copy a file to `target`, or a folder's contents into it. Links inside a folder stay links."""
+        source.stat()
+        name = None if source.is_dir() else source.name
+        self._send(lambda archive: transfer.add_tree(archive, str(source), name or "."), target, name)
+
+    def read_file(self, path: str, limit: int = OUTPUT_LIMIT) -> bytes | None:
+        """At most the first `limit` bytes. None if no regular file is there."""
+        found = []
+
+        def read(source: IO[bytes]) -> None:
+            with transfer.reader(source) as archive:
+                member = archive.next()
+                content = archive.extractfile(member) if member and member.isfile() else None
+                if content:
+                    found.append(content.read(limit))
+
+        try:
+            self._transfer({"do": "archive", "path": self._absolute(path), "limit": limit}, read)
+        except OSError as error:
+            if error.errno not in _NO_FILE:
+                raise
+        return found[0] if found else None
+
+    def download(self, source: str, target: Path) -> None:
+        """Copy a file to `target`, or a folder's contents into it. `FileNotFoundError` if it is missing.
+
+        A link that leaves the folder arrives as the file that it leads to in the sandbox, or not at all.
+        """
+        request = {"do": "archive", "path": self._absolute(source), "limit": None}
+        try:
+            self._transfer(request, lambda stream: transfer.extract_outside(stream, target))
+        except OSError as error:
+            if error.errno in (errno.ENOTDIR, errno.ELOOP) and error.filename == request["path"]:
+                raise FileNotFoundError(errno.ENOENT, error.strerror, source) from error
+            raise
+
+    def add_relay(self, relay: Relay) -> None:
+        with self._faults():
+            answer, files = self._container.begin({"do": "listen", "port": relay.port}).finish()
+        if not files:
+            raise InfrastructureError(f"cannot relay port {relay.port} of the sandbox: {answer['error']}")
+        running = RunningRelay(socket.socket(fileno=files[0]), relay)
+        with self._stopping:
+            if self._stopped:
+                running.close()
+            else:
+                self._resources.callback(running.close)
+
+    def check(self) -> None:
+        """Raise if the sandbox has died, lost a mount, or filled the disk. Every other call does so too."""
+        self._check(ask=True)
+
+    def save_layer(self, target: Path) -> None:
+        """End its processes, keep all that differs from the image as the one file `target`, and stop."""
+        if self.spec.in_place:
+            raise ValueError("a sandbox that writes in place has no layer")
+        try:
+            self.check()
+            with self._faults(), publishing(target) as private:
+                self._container.save(private)
+                self._health.check_mounts()
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        with self._stopping:
+            self._stopped = True
+            self._resources.close()
+
+    def _absolute(self, path: str) -> str:
+        return posixpath.join("/", self.spec.workdir, path)
+
+    def _command(
+        self,
+        command: str | Sequence[str],
+        cwd: str | None,
+        env: Mapping[str, str] | None,
+        user: str | int | None,
+    ) -> Message:
+        return {
+            "do": "run",
+            "command": command if isinstance(command, str) else list(command),
+            "cwd": self._absolute(cwd) if cwd else posixpath.join("/", self.spec.workdir),
+            "env": {"PATH": DEFAULT_PATH, **self.spec.env, **(env or {})},
+            "user": (self.spec.user or "") if user is None else str(user),
+            "terminal": False,
+        }
+
+    def _send(self, add: Callable[[tarfile.TarFile], None], path: str, name: str | None) -> None:
+        def write(sink: IO[bytes]) -> None:
+            with transfer.writer(sink) as archive:
+                add(archive)
+
+        self._transfer({"do": "extract", "path": self._absolute(path), "name": name}, write)
+
+    def _transfer(self, request: Message, use: Callable[[IO[bytes]], None]) -> None:
+        """Let `use` write or read the tar stream. The sandbox's side of a failure is the one that counts."""
+        sending = request["do"] == "extract"
+        failure: Exception | None = None
+        with self._faults():
+            ours, theirs = os.pipe()[:: -1 if sending else 1]
+            try:
+                job = self._container.begin(request, [theirs])
+            except BaseException:
+                os.close(ours)
+                raise
+            finally:
+                os.close(theirs)
+            try:
+                with open(ours, "wb" if sending else "rb") as stream:
+                    use(stream)
+            except (OSError, tarfile.TarError) as error:
+                failure = error
+            finally:
+                answer, _ = job.finish()
+        self._check(ask=False)
+        if answer.get("errno") and answer["errno"] != errno.EPIPE:
+            failure = OSError(answer["errno"], answer["error"], request["path"])
+        if isinstance(failure, OSError) and failure.errno not in (*_MACHINE_ERRORS, errno.EPIPE):
+            raise failure
+        if failure or "error" in answer:
+            raise InfrastructureError(f"cannot copy {request['path']}: {answer.get('error') or failure}")
+
+    def _check(self, *, ask: bool) -> None:
+        if not self._container.is_alive(ask=ask):
+            raise self._ended()
+        self._health.check()
+
+    def _ended(self) -> InfrastructureError:
+        return InfrastructureError("the sandbox was stopped" if self._stopped else "the sandbox was killed")
+
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except ConnectionError as error:
+            raise self._ended() from error
+        except OSError as error:
+            raise InfrastructureError(f"cannot use the sandbox: {error}") from error
