@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-_UID = 54321  # has no subuid range, and no passwd entry either
+_UID = 5  # `games` on Debian: it has no subuid range, and Apptainer needs a passwd entry
 _LOOPBACK_UP = ("sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
 
