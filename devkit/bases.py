@@ -40,3 +40,19 @@ def debian_base(kind: str = "python", *, suite: str = "bookworm", architecture: 
         )
 
     return made_once(f"bases/{kind}-{suite}-{architecture}.tar", make)
+
+
+def unpacked_python_base(architecture: str) -> Path:
+    """Python and pip for any architecture. No package is configured, so making it needs no emulation."""
+
+    def make(path: Path) -> None:
+        packages = "base-files,bash,coreutils,dash,findutils,grep,libc-bin,python3,python3-pip,sed,tar"
+        command = ["mmdebstrap", "--quiet", "--variant=extract", f"--include={packages}"]
+        command += [
+            f"--architectures={_DEBIAN_ARCHITECTURES[architecture]}",
+            '--extract-hook=cd "$1" && rm -rf usr/lib/python3*/EXTERNALLY-MANAGED usr/share/doc usr/share/locale',
+            '--extract-hook=echo root:x:0:0:root:/root:/bin/bash > "$1"/etc/passwd',
+        ]
+        subprocess.run([*command, "bookworm", str(path)], check=True)
+
+    return made_once(f"bases/unpacked-python-{architecture}.tar", make)

@@ -14,6 +14,7 @@ import yaml
 
 from devkit.bases import debian_base
 from devkit.tasks import write_folder
+from devkit.tiny import tiny_base
 from r2e_release.runtime.files import read_jsonl
 from r2e_release.runtime.taskfiles import TaskFiles
 
@@ -66,13 +67,16 @@ class Project:
 def make_project(
     folder: Path, tasks: Mapping[str, TaskFiles], *, base: str = "python", **sections: Any
 ) -> Project:
-    """`FROM python:3.11-bookworm` gets that kind of Debian base. Terminal tools and bridge wheels are off."""
+    """`FROM python:3.11-bookworm` gets that Debian base, or `tiny`. Terminal tools and bridge wheels are off."""
     project = Project(folder)
     write_folder(folder / "tasks", tasks)
     project.configure(
         name="test",
         source={"path": "tasks"},
-        images={"bases": {"python:3.11-bookworm": debian_base(base)}, "terminal_tools": False},
+        images={
+            "bases": {"python:3.11-bookworm": tiny_base() if base == "tiny" else debian_base(base)},
+            "terminal_tools": False,
+        },
         wheelhouse={"bridge": False},
     )
     project.configure(**sections)

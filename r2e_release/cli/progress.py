@@ -27,7 +27,10 @@ class Lines(Progress):
 
     def stage(self, name: str, total: int | None = None, cached: int = 0) -> None:
         self._name, self._total, self._done = name, total or 0, cached
-        self.say(name if total is None else f"{name}: {total - cached} to do, {cached} done before")
+        if total is None:
+            self.say(name)
+        elif total:
+            self.say(f"{name}: {total - cached} to do" + (f", {cached} done already" if cached else ""))
 
     def advance(self, label: str, outcome: str = "") -> None:
         self._done += 1

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from r2e_release.images.building import BuiltImage, build_key, sbom_path
-from r2e_release.runtime.errors import TaskError
 from r2e_release.pipeline.jobs import Failure, ImageJob
 from r2e_release.pipeline.stages.fetch import base_name
 from r2e_release.pipeline.state import Build
 from r2e_release.pipeline.work import WorkFolder
 from r2e_release.release.contents import ImageSource
+from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.route import Image, Route
 from r2e_release.runtime.taskfiles import TaskFiles, subtree
 

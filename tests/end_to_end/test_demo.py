@@ -1,0 +1,72 @@
+"""scripts/demo, and its release in the hands of a user who has no root, no subuid and no network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import r2e_release
+from devkit.builds import cli
+from devkit.cache import conda_python
+from devkit.demo_source import EXPECTED
+from devkit.harbor import exceptions_of, rewards_of, run_harbor, user_environment
+from devkit.users import as_second_user
+
+pytestmark = pytest.mark.system
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    out = tmp_path_factory.mktemp("demo") / "release"
+    done = subprocess.run(
+        [Path(__file__).parents[2] / "scripts" / "demo", out], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return r2e_release.open_release(out), done.stdout
+
+
+def test_eight_repositories_are_retained_and_each_bad_task_has_its_own_reason(demo):
+    release, printed = demo
+    decisions = list(release.decisions())
+    assert {decision.task_id: decision.reason for decision in decisions} == EXPECTED
+    assert len({decision.repository for decision in decisions if decision.decision == "retained"}) == 8
+    assert "oracle 8/8, nop 0/8, 0 exceptions" in printed
+    cli("verify", release.root)
+
+
+def test_datasets_opens_the_release_through_its_card(demo, tmp_path):
+    code = (
+        "import datasets, sys; (rows,) = datasets.load_dataset(sys.argv[1]).values(); print(*rows['task_id'])"
+    )
+    env = {**os.environ, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    shown = subprocess.check_output([sys.executable, "-c", code, demo[0].root], env=env, text=True)
+    assert shown.split() == sorted(name for name, reason in EXPECTED.items() if reason is None)
+
+
+def test_a_files_only_copy_smokes_and_runs_in_harbor_offline_for_an_unprivileged_user(demo, shared_folder):
+    release, copy = demo[0], shared_folder / "rel"
+    for path in (path for path in release.root.rglob("*") if path.is_file()):
+        target = copy / path.relative_to(release.root)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)
+    copy.chmod(0o777)
+    env = {**user_environment(shared_folder), "R2E_RELEASE_SCRATCH": str(shared_folder)}
+    usage = 'sha256sum --quiet -c SHA256SUMS && "$0" scripts/materialize_release.py --runtime-root runtime --smoke'
+    command = [*as_second_user(), "sh", "-c", usage, conda_python("3.9")]
+    done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "oracle 8/8, nop 0/8" in done.stdout
+
+    for arm in ("oracle", "nop"):
+        job = run_harbor(copy / "runtime", shared_folder / arm, "-a", arm, prefix=as_second_user(), env=env)
+        validated = {
+            t.task_id: t.rewards for t in release.trials() if t.arm == arm and not EXPECTED[t.task_id]
+        }
+        assert {name: rewards_of(trial) for name, trial in job.by_task().items()} == validated
+        assert list(validated.values()) == [{"reward": int(arm == "oracle")}] * 8
+        assert not any(map(exceptions_of, job.trials)), json.dumps(job.trials)
+    cli("verify", copy)
