@@ -6,3 +6,8 @@ case "${PATH-}:" in
     "$R2E_RELEASE_RUNTIME/bin:"*) ;;
     *) export PATH="$R2E_RELEASE_RUNTIME/bin${PATH:+:$PATH}" ;;
 esac
+# For a shell that activates Harbor's environment later, and so puts it first on PATH.
+harbor() { "$R2E_RELEASE_RUNTIME/bin/harbor" "$@"; }
+# Harbor would otherwise call out, and wait for a network that compute nodes lack.
+export HARBOR_TELEMETRY="${HARBOR_TELEMETRY-0}"
+export LITELLM_LOCAL_MODEL_COST_MAP="${LITELLM_LOCAL_MODEL_COST_MAP-True}"

@@ -50,6 +50,7 @@ class RuntimeFolder:
         self.state = state
         self.dataset_path = root / DATASETS / state.dataset
         self._routes: dict[str, Route] = {}
+        self._dockerfiles: dict[str, str | None] = {}
 
     @classmethod
     def open(cls, path: Path) -> RuntimeFolder:
@@ -89,8 +90,15 @@ class RuntimeFolder:
                 if offset < 0:
                     raise KeyError(task_id)
                 lines.seek(offset)
-                self._routes[task_id] = route_from_row(json.loads(lines.readline()), self.state.images)
+                row = json.loads(lines.readline())
+            self._dockerfiles[task_id] = row.get("dockerfile_sha256")
+            self._routes[task_id] = route_from_row(row, self.state.images)
         return self._routes[task_id]
+
+    def dockerfile_sha256(self, task_id: str) -> str | None:
+        """Of the environment/Dockerfile that the task's image was built from."""
+        self.route(task_id)
+        return self._dockerfiles[task_id]
 
     def files(self, task_id: str) -> TaskFiles:
         """Raises `KeyError` for a task that was not materialized."""
