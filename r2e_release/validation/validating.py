@@ -146,10 +146,7 @@ class _Run:
 
     def _refuse_our_fault(self, trial: TrialResult) -> None:
         """An install that worked online and fails offline says nothing about the task."""
-        if not self._wheels or trial.arm != "oracle" or not fault_of(trial, self._options.rule):
+        if not (self._wheels and trial.arm in ("oracle", "nop") and fault_of(trial, self._options.rule)):
             return
         if fault := offline_only_failure(self._wheels, trial):
-            raise InfrastructureError(
-                f"the wheelhouse is at fault for {trial.task_id}: {fault}",
-                hint="Add that requirement to wheelhouse.requirements.",
-            )
+            raise InfrastructureError(f"the wheelhouse is at fault, not the task: {fault}")

@@ -19,6 +19,7 @@ from r2e_release.wheelhouse.record import WheelSet, stored_path
 pytestmark = pytest.mark.system
 
 FIX = "def add(left, right):\n    return left + right\n"
+LEAK = ("answer-leak",)
 WRITE_FIX = f"mkdir -p /app && printf %s {shlex.quote(FIX)} > /app/calc.py"
 
 
@@ -140,10 +141,24 @@ def test_a_wheel_of_the_task_can_leak_and_only_named_findings_exclude(bench, tas
     assert bench.validate(files).decision.findings == ()
 
 
-def test_copying_an_input_of_the_task_is_no_leak(bench, task):
-    toml = 'version = "1.0"\n[environment]\nworkdir = "/app"\n'
-    files = task(hook=WRITE_FIX, solve="cp calc.py backup.py", check="cmp calc.py backup.py", toml=toml)
-    assert bench.validate(files).decision.findings == ()
+@pytest.mark.parametrize(
+    ("source", "findings"),
+    [
+        ("/app/calc.py", ()),
+        ("/srv/in/calc.py", ()),
+        ("/srv/inner/calc.py", LEAK),
+        ("/app/.old/calc.py", LEAK),
+    ],
+)
+def test_copying_an_input_of_the_task_is_no_leak(bench, source, findings):
+    files = plain_task(
+        instruction="Save the code from here or from /srv/in. Call it backup.py.\n",
+        hook=f"mkdir -p $(dirname {source}) && printf %s {shlex.quote(FIX)} > {source}",
+        solve=f"cp {source} backup.py",
+        check="[ -s backup.py ]",
+        toml='version = "1.0"\n[environment]\nworkdir = "/app"\n',
+    )
+    assert bench.validate(files).decision.findings == findings
 
 
 def test_audits_can_be_turned_on_later(bench, repository_task):

@@ -10,6 +10,7 @@ from pathlib import Path
 from r2e_release.runtime.route import Route
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.taskfiles import TaskFiles
+from r2e_release.runtime.text import decode
 from r2e_release.runtime.trial.inputs import workdir_of
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.validation.audits.changes import StepChange
@@ -20,6 +21,7 @@ from r2e_release.validation.audits.shell import null_separated, run_script, text
 from r2e_release.validation.diagnosis import one_line
 
 _PLACES_TRIED = 50  # of one content
+_ABSOLUTE_PATH = re.compile(r"(?<![\w/.:])/\w[\w./-]*")
 
 
 class LeakSearch:
@@ -33,6 +35,7 @@ class LeakSearch:
         self._places = find_contents(sizes, route, files, runner, store)
         self._suspects = [secret for secret in secrets if secret.content in self._places]
         self._removed = {path for change in changes for path in change.removed}
+        self._named = _named_paths(files)
         self._checkout = route.task.checkout
         self._home = self._checkout or workdir_of(route, route.task.settings.environment)
 
@@ -73,6 +76,18 @@ class LeakSearch:
             return True
         if not secret.added:
             return content_id(sandbox.read_file(secret.name, secret.size + 1) or b"") == secret.content
-        return not self._checkout and any(
-            place.path.startswith(f"{self._home}/") and place.inside != GIT_OBJECT for place in places
+        return not self._checkout and any(self._is_input(place) for place in places)
+
+    def _is_input(self, place: Place) -> bool:
+        """In plain sight in the working folder, or where the instruction points."""
+        if place.inside == GIT_OBJECT or "/." in place.path:
+            return False
+        return place.path.startswith(f"{self._home}/") or any(
+            f"{place.path}/".startswith(f"{named}/") for named in self._named
         )
+
+
+def _named_paths(files: TaskFiles) -> set[str]:
+    """The absolute paths in a task's instructions."""
+    texts = (decode(file.data) for path, file in files.items() if path.endswith("instruction.md"))
+    return {path.rstrip("./") for text in texts for path in _ABSOLUTE_PATH.findall(text)}

@@ -36,6 +36,7 @@ _COMPILED = (".pyc", ".pyo", ".so", ".a", ".o", ".mo", ".class", ".rlib")
 _ZIPS = (".whl", ".zip", ".egg", ".jar", ".pyz")
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".crate")
 _LOOSE_OBJECT = re.compile(r"(?:^|/)objects/([0-9a-f]{2})/([0-9a-f]{38})$")
+_PACK_INDEX = re.compile(r"\.idx$")
 _MALFORMED = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -100,7 +101,8 @@ class Scanner:
         ):
             return
         for found, inside in self._contents(path, source.stat().st_size, lambda: open(source, "rb"), 0):  # noqa: SIM115
-            yield found, Place(path, inside)
+            # An index is only a list: what must be readable is its pack.
+            yield found, Place(_PACK_INDEX.sub(".pack", path) if inside else path, inside)
 
     def data(self, path: str, data: bytes) -> Iterator[tuple[str, Place]]:
         for found, inside in self._contents(path, len(data), lambda: io.BytesIO(data), 0):
