@@ -33,7 +33,10 @@ _CA_VARIABLES = (
     "CONDA_SSL_VERIFY",
 )
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
-_PIP_SETTINGS = ("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "timeout", "cert")
+_PIP_SETTINGS = (
+    *("index-url", "extra-index-url", "find-links", "no-index", "trusted-host"),
+    *("timeout", "cert", "client-cert", "proxy"),
+)
 _OTHER_INDEXES = (
     "UV_DEFAULT_INDEX",
     "UV_INDEX",
