@@ -8,6 +8,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from r2e_release.runtime.errors import InputError
@@ -98,12 +99,8 @@ def _finish_replacing(out: Path) -> None:
     if not out.exists():
         aside.rename(out)
         return
-    listed = _listed(aside)
-    if listed:
-        ours = {*listed, layout.CHECKSUMS}
-        _carry_over(aside, out, ours, {str(parent) for path in ours for parent in Path(path).parents})
-    else:  # with no list, only what the new version also has is known to be replaceable
-        _carry_over(aside, out, {path.name for path in out.iterdir()}, set())
+    ours = {*(_listed(aside) or _listed(out)), layout.CHECKSUMS}
+    _carry_over(aside, out, ours, {str(parent) for path in ours for parent in Path(path).parents})
     discarded = _private(out)
     aside.rename(discarded)
     remove(discarded)
@@ -131,10 +128,13 @@ def _listed(folder: Path) -> dict[str, str]:
 
 def _flush(folder: Path) -> None:
     """A network filesystem may tell of a full disk only now, while the old version is still there."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as stream:
-                os.fsync(stream.fileno())
+
+    def flush(path: Path) -> None:
+        with path.open("rb") as stream:
+            os.fsync(stream.fileno())
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(flush, filter(Path.is_file, folder.rglob("*"))))
 
 
 def _exchange(first: Path, second: Path) -> None:

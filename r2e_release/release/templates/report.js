@@ -99,7 +99,7 @@ function showOnly(filter, value) {
   update();
 }
 
-for (const id in filters) byId(id).oninput = update;
+for (const id in filters) byId(id).addEventListener(id === "search" ? "input" : "change", update);
 for (const link of document.querySelectorAll("[data-filter]")) {
   link.onclick = () => {
     showOnly(link.dataset.filter, link.dataset.value);

@@ -31,7 +31,7 @@ from r2e_release.runtime.launcher import write_launcher
 from r2e_release.runtime.records import key_of
 from r2e_release.runtime.release import clients, layout
 from r2e_release.runtime.release.checksums import hash_files, is_inside, read_checksums, require_intact
-from r2e_release.runtime.release.folder import ReleaseFolder, members
+from r2e_release.runtime.release.folder import ReleaseFolder, is_release, members
 from r2e_release.runtime.release.mirrors import unpack_mirrors
 from r2e_release.runtime.release.runtime_folder import DATASETS, ROUTES, RuntimeFolder, RuntimeState
 from r2e_release.runtime.release.trees import copy_file, read_tree, write_tree
@@ -51,6 +51,12 @@ def materialize(
     progress: Callable[[str], None] = lambda line: None,
 ) -> RuntimeFolder:
     """Only reads `release`. A foreign `architecture` must be named: the default is this machine's."""
+    if (
+        (release / layout.SCRIPT).exists()
+        and (release / layout.CHECKSUMS).exists()
+        and not is_release(release)
+    ):
+        require_intact(release)  # it is one, but its manifest is damaged
     folder = ReleaseFolder.open(release)
     architecture = _choose_architecture(folder, architecture)
     root = _check_root(folder, runtime_root)

@@ -1,0 +1,170 @@
+import base64
+import dataclasses
+import gzip
+import io
+import json
+import tarfile
+import zipfile
+
+import pytest
+
+from devkit.images import pack_sif
+from devkit.releases import make_contents, make_release, store_image, store_wheel, stores_in
+from devkit.tasks import make_calculator, plain_task
+from r2e_release.mirrors.fetching import fetch_commits
+from r2e_release.mirrors.options import MirrorOptions
+from r2e_release.release.credentials import builders_credentials
+from r2e_release.release.masking import Masker
+from r2e_release.release.reading import open_release
+from r2e_release.runtime.errors import GateError
+from r2e_release.runtime.files import write_bytes
+from r2e_release.tasks.decision import Decision
+
+SECRET = "made-up-" + "7f3a9c1e5b"
+LOGIN = json.dumps({"auths": {"registry.test": {"auth": base64.b64encode(f"me:{SECRET}".encode()).decode()}}})
+
+
+def zipped(data):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("pkg/settings.py", data * 20)
+    return buffer.getvalue()
+
+
+def real_image(work, content):
+    write_bytes(work / "root/etc/pip.conf", content.encode() * 50)
+    pack_sif(work / "root", work / "image.sif")
+    return store_image(work, (work / "image.sif").read_bytes())
+
+
+def refusal(contents, tmp_path):
+    with pytest.raises(GateError) as caught:
+        make_release(contents, tmp_path / "out/rel", tmp_path / "cache")
+    assert not list((tmp_path / "out").iterdir())
+    assert SECRET not in str(caught.value)
+    return caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TOKEN", SECRET),
+        ("OPENAI_API_KEY", f"{SECRET}\n"),
+        ("AWS_SECRET_ACCESS_KEY", SECRET),
+        ("PGPASSWORD", SECRET),
+        ("https_proxy", f"http://me:{SECRET}@proxy.test:3128"),
+        ("PIP_INDEX_URL", f"https://me:{SECRET.replace('-', '%2D')}@index.test/simple"),
+    ],
+)
+def test_credentials_in_the_environment_are_known(tmp_path, name, value):
+    assert name in builders_credentials({"HOME": str(tmp_path), name: value})[SECRET]
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        (".netrc", f"machine a.test\r\n  login me\r\n  password {SECRET}\r\n"),
+        (".cache/huggingface/token", f"{SECRET}\n"),
+        (".cache/huggingface/stored_tokens", f"[work]\nhf_token = {SECRET}\n"),
+        (".docker/config.json", LOGIN),
+        (".git-credentials", f"https://me:{SECRET}@git.test\n"),
+        (".config/pip/pip.conf", f"[global]\nindex-url = https://me:{SECRET}@index.test\n"),
+        (".npmrc", f"//registry.test/:_authToken={SECRET}\n"),
+    ],
+)
+def test_credentials_in_files_are_known(tmp_path, path, text):
+    write_bytes(tmp_path / path, text.encode())
+    assert path in builders_credentials({"HOME": str(tmp_path)})[SECRET]
+
+
+def test_settings_and_ordinary_words_are_no_credentials(tmp_path):
+    write_bytes(tmp_path / ".docker/config.json", b"[]")
+    environ = {
+        "HOME": str(tmp_path),
+        "TOKENIZERS_PARALLELISM": "false-or-true",
+        "HF_TOKEN_PATH": "/nowhere/hf-token",
+        "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path),
+        "DB_PASSWORD": "postgres",
+        "OPENAI_API_KEY": "not-needed",
+        "MAX_TOKENS": "100000000",
+        "COMPASS": "north-by-northwest",
+    }
+    assert builders_credentials(environ) == {}
+
+
+@pytest.mark.system
+def test_a_credential_is_found_wherever_it_is_packed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    calculator = make_calculator(tmp_path / "calc", extra={".env": f"TOKEN={SECRET}\n" * 20})
+    remotes = MirrorOptions(remotes={"acme/calc": str(calculator.path)})
+    fetch_commits(stores_in(tmp_path).mirrors, "acme/calc", [calculator.base], remotes)
+    fixtures = {
+        "tests/a-broken.gz": gzip.compress(bytes(range(256)) * 99)[:60],
+        "tests/data.zip.gz": gzip.compress(zipped(SECRET)),
+    }
+    contents = make_contents(
+        tmp_path,
+        {"a": plain_task(extra=fixtures), "calc": calculator.task()},
+        image=real_image(tmp_path, SECRET),
+        wheels={"a": (store_wheel(tmp_path, "pkg-1-py3-none-any.whl", zipped(SECRET)),)},
+        log=f"using {SECRET}",
+    )
+    for _ in range(2):  # a find is never cached as clean
+        said = refusal(contents, tmp_path)
+        assert "tasks.tar.gz > tasks/a/tests/data.zip.gz > pkg/settings.py: $HF_TOKEN" in said
+        assert "pkg-1-py3-none-any.whl > pkg/settings.py: $HF_TOKEN" in said
+        assert ".sif > /etc/pip.conf: $HF_TOKEN" in said
+        assert "mirrors > acme/calc: $HF_TOKEN" in said
+        assert "oracle-1/verifier.log: $HF_TOKEN" in said
+
+
+@pytest.mark.system
+def test_an_image_that_was_clean_is_searched_again_for_a_new_credential(tmp_path, monkeypatch):
+    contents = make_contents(tmp_path, {"a": plain_task()}, image=real_image(tmp_path, SECRET))
+    monkeypatch.setenv("HF_TOKEN", SECRET[::-1])
+    assert make_release(contents, tmp_path / "first", tmp_path / "cache").is_dir()
+    monkeypatch.setenv("GITHUB_TOKEN", SECRET)
+    assert "$GITHUB_TOKEN" in refusal(contents, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "place"),
+    [
+        ({"configuration": "name: x\nremote: https://me:pw@git.test/a\n"}, "provenance/release.yaml, line 2"),
+        ({"lock": {"url": f"https://:{SECRET}@index.test"}}, "provenance/release.lock.json, line 2"),
+        ({"log": f"cloning https://me:{SECRET}@git.test/a"}, "validation/logs.tar.gz > trials/a/"),
+    ],
+)
+def test_a_url_with_a_password_stops_the_sealing(tmp_path, fields, place):
+    assert place in refusal(make_contents(tmp_path, {"a": plain_task()}, **fields), tmp_path)
+
+
+def test_example_urls_in_a_test_suites_output_are_masked_and_stop_nothing(tmp_path):
+    log = (
+        "test[http://user:pass@example.com] https://me:****@a.test ssh://git@a.test:22/x http://a.test:80/@b"
+    )
+    out = make_release(make_contents(tmp_path, {"a": plain_task()}, log=log), tmp_path / "rel")
+    assert open_release(out).trials_with_logs("a")[0].logs["verifier"] == log.replace(":pass@", ":****@")
+
+
+def test_the_builders_paths_and_proxy_are_masked_in_logs_and_details(tmp_path, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "http://gateway.site.test:3128")
+    said = f"{tmp_path}/work/x through gateway.site.test"
+    others = [Decision("b", None, "excluded", "oracle-failed", said)]
+    contents = make_contents(
+        tmp_path, {"a": plain_task()}, others=others, log=said, warnings=[said], private=[str(tmp_path)]
+    )
+    out = make_release(contents, tmp_path / "rel")
+    assert open_release(out).decision("b").detail == "<builder>/work/x through <builder>"
+    with tarfile.open(out / "validation/logs.tar.gz") as logs:
+        texts = [logs.extractfile(member).read() for member in logs]
+    for text in texts + [path.read_bytes() for path in out.rglob("*") if path.is_file()]:
+        assert bytes(tmp_path) not in text and b"gateway.site" not in text
+    with pytest.raises(GateError, match="yaml would name"):
+        make_release(dataclasses.replace(contents, configuration=f"# {said}\n"), out)
+
+
+def test_only_whole_paths_are_masked():
+    assert Masker(["/work/", "/"])("/work/a /workspace /my/work file:///work") == (
+        "<builder>/a /workspace /my/work file://<builder>"
+    )

@@ -1,0 +1,142 @@
+import dataclasses
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from devkit.cache import conda_python
+from devkit.images import base_image
+from devkit.releases import make_contents, store_image, stores_in
+from devkit.tasks import make_calculator, plain_task
+from devkit.users import as_mapped_user, as_second_user
+from r2e_release.mirrors.fetching import fetch_commits
+from r2e_release.mirrors.options import MirrorOptions
+from r2e_release.release import isolating
+from r2e_release.release.packaging import write_release
+from r2e_release.release.sealing import seal_release
+from r2e_release.release.smoking import smoke_release, stored_smoke
+from r2e_release.release.verifying import verify
+from r2e_release.runtime.errors import GateError
+from r2e_release.runtime.files import read_json
+from r2e_release.runtime.release.smoke import choose_tasks
+from r2e_release.runtime.route import Route, TaskInfo
+from r2e_release.tasks.patching import patch_task
+from r2e_release.tasks.reading import read_task
+
+
+@pytest.fixture(scope="module")
+def runnable(tmp_path_factory):
+    """Writes a release of a repository's task and a plain one, on a real image, with the given changes."""
+    work = tmp_path_factory.mktemp("work")
+    calculator = make_calculator(work / "calc")
+    remotes = MirrorOptions(remotes={"acme/calc": str(calculator.path)})
+    fetch_commits(stores_in(work).mirrors, "acme/calc", [calculator.base], remotes)
+    checkout = plain_task(
+        solve=f"sed -i 's/left - right/left + right/' /testbed/{calculator.module}",
+        check=f"grep -q 'left + right' /testbed/{calculator.module}",
+        toml=f'[metadata]\nrepository = "acme/calc"\nbase_commit = "{calculator.base}"\n',
+    )
+    tasks = {"calc": patch_task(read_task("calc", checkout), "commit")[0].files, "plain": plain_task()}
+    images, image = base_image()
+
+    def write(folder, **changes):
+        stores = dataclasses.replace(stores_in(work), images=images)
+        write_release(make_contents(work, tasks | changes, image=image, stores=stores), folder)
+        return folder
+
+    return write
+
+
+def smoke_with_trials(folder, cache):
+    lines = []
+    smoke = smoke_release(folder, cache, jobs=2, hidden=[cache], progress=lines.append)
+    return smoke, sorted(line.split(": ")[1] for line in lines if line.startswith("smoke "))
+
+
+def test_the_choice_covers_each_repository_and_image_whatever_the_order(tmp_path):
+    images = [store_image(tmp_path, bytes([n])) for n in range(3)]
+    routes = [
+        Route(TaskInfo(f"t{n}", "", ("a/a", "b/b", None)[n % 3]), {"environment": images[n == 7]})
+        for n in range(30)
+    ]
+    routes[11] = dataclasses.replace(routes[11], images={"environment": images[0], "tests": images[2]})
+    chosen = choose_tasks(routes)
+    assert chosen == choose_tasks(reversed(routes))
+    assert {"t7", "t11"} <= set(chosen) and len(chosen) <= 5
+    assert {int(name[1:]) % 3 for name in chosen} == {0, 1, 2}
+
+
+@pytest.mark.system
+def test_a_second_smoke_runs_only_what_changed_and_a_failure_is_not_kept(runnable, tmp_path):
+    cache = tmp_path / "cache"
+    first = runnable(tmp_path / "first")
+    assert stored_smoke(first, cache) is None
+    smoke, ran = smoke_with_trials(first, cache)
+    assert ran == ["calc nop", "calc oracle", "plain nop", "plain oracle"]
+    assert (str(smoke), smoke.isolated) == ("oracle 2/2, nop 0/2, no exceptions", True)
+    assert stored_smoke(runnable(tmp_path / "same"), cache) == smoke
+
+    smoke, ran = smoke_with_trials(
+        runnable(tmp_path / "edited", plain=plain_task(instruction="Say hello.")), cache
+    )
+    assert (ran, smoke.oracle_passed) == (["plain nop", "plain oracle"], 2)
+
+    broken = runnable(tmp_path / "broken", plain=plain_task(check="echo needs the builder; false"))
+    with pytest.raises(GateError, match=r"(?s)plain: oracle on .*needs the builder"):
+        smoke_release(broken, cache)
+    assert stored_smoke(broken, cache) is None
+
+
+@pytest.mark.system
+def test_a_release_without_its_mirror_fails_the_smoke(runnable, tmp_path):
+    folder = runnable(tmp_path / "staged")
+    sums = folder / "SHA256SUMS"
+    sums.write_text("".join(line for line in sums.read_text().splitlines(True) if "  mirrors/" not in line))
+    with pytest.raises(GateError, match=r"2 exceptions\n  calc: oracle on \w+: setup_files/setup.sh"):
+        smoke_release(folder, tmp_path / "cache", jobs=2)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("prefix", [[], as_mapped_user(network=True)], ids=["as-is", "unprivileged"])
+def test_isolation_hides_paths_and_the_hosts_network_and_keeps_the_user(tmp_path, prefix):
+    (tmp_path / "work/cache").mkdir(parents=True)
+    (tmp_path / "base.tar").write_text("data")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        probe = (
+            "import os, socket; print(os.listdir('work'), repr(open('base.tar').read()), os.getuid(), "
+            f"socket.socket().connect_ex({server.getsockname()}) == 0)"
+        )
+        hiding = [sys.executable, "-I", isolating.__file__, "work", "base.tar", "--"]
+        outside, inside = (
+            subprocess.check_output(
+                [*prefix, *more, sys.executable, "-c", probe], cwd=tmp_path, text=True
+            ).split()
+            for more in ([], hiding)
+        )
+    assert outside == ["['cache']", "'data'", outside[2], "True"]
+    assert inside == ["[]", "''", outside[2], "False"]
+
+
+@pytest.mark.system
+def test_a_read_only_copy_smokes_and_prepares_for_another_user_offline_on_python_39(
+    runnable, script, tmp_path, shared_folder
+):
+    staged = runnable(tmp_path / "staged")
+    seal_release(staged, tmp_path / "rel", smoke_release(staged, tmp_path / "cache", jobs=2))
+    document = read_json(tmp_path / "rel/validation/fresh-materialization-smoke.json")
+    assert {"tasks": 2, "oracle_passed": 2, "nop_passed": 0, "exceptions": 0}.items() <= document.items()
+    copy = shutil.copytree(tmp_path / "rel", shared_folder / "rel", copy_function=shutil.copyfile)
+    subprocess.run(["chmod", "-R", "a+rX,a-w", copy], check=True)
+    done = script(
+        copy,
+        *("--runtime-root", shared_folder / "runtime", "--smoke", "--prepare", "--scratch", shared_folder),
+        python=conda_python("3.9"),
+        prefix=as_second_user(),
+        env={"PATH": os.environ["PATH"], "HOME": str(shared_folder)},
+    )
+    assert "Smoke: oracle 2/2, nop 0/2, no exceptions" in done.stdout
+    assert len(list(shared_folder.glob("runtime/layers/*.layer"))) == 1
+    assert verify(copy) == []
