@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -175,6 +176,7 @@ def _times(trials: Sequence[Row]) -> list[dict[str, Any]]:
 def _histogram(trials: Sequence[Row]) -> list[tuple[str, int]]:
     counts = Counter(bisect.bisect_right(_BIN_EDGES, _seconds(trial)) for trial in trials)
     edges = [f"{edge:g} s" if edge < 60 else f"{edge // 60:g} min" for edge in _BIN_EDGES]
-    labels = [*(f"< {edge}" for edge in edges), f"≥ {edges[-1]}"]
+    between = (f"{low} to {high}" for low, high in itertools.pairwise(edges))
+    labels = [f"under {edges[0]}", *between, f"{edges[-1]} or more"]
     used = range(min(counts, default=0), max(counts, default=-1) + 1)
     return [(labels[index], counts[index]) for index in used]

@@ -24,6 +24,7 @@ from r2e_release.runtime.release.folder import ReleaseFolder
 from r2e_release.runtime.release.smoke import SMOKE_FILE, Smoke, choose_tasks
 from r2e_release.runtime.release.trees import copy_file
 from r2e_release.runtime.sandbox.programs import find_apptainer
+from r2e_release.runtime.sandbox.scratch import SCRATCH_HINT
 from r2e_release.runtime.sandbox.site import Site
 
 _PYTHON = (sys.executable, "-I", "-S")  # the standard library, and no installed r2e_release
@@ -50,11 +51,14 @@ def smoke_release(
     release = ReleaseFolder.open(folder)
     places = _trial_paths(release, cache)
     with Site.open(scratch) as site, site.temporary() as fresh:
-        for path in (*read_checksums(folder), layout.CHECKSUMS):
-            copy_file(folder / path, fresh / "release" / path)
+        _copy_release(folder, fresh / "release")
         # In a user namespace, a setuid Apptainer would lose the privilege that it needs.
         setuid = site.profile(release.architectures[0]).privilege == "setuid"
         isolation = [] if setuid else _isolation([*hidden, folder], fresh)
+        if not isolation:
+            progress(
+                "note: this site cannot hide the work folder from the smoke, and the release will say so"
+            )
         for architecture, by_task in places.items():
             missing = [task_id for task_id, place in by_task.items() if not _stored(place)]
             smoke = _materialize(isolation, fresh, architecture, missing, jobs, progress)
@@ -74,6 +78,17 @@ def smoke_release(
     return whole
 
 
+def _copy_release(folder: Path, copy: Path) -> None:
+    try:
+        for path in (*read_checksums(folder), layout.CHECKSUMS):
+            copy_file(folder / path, copy / path)
+    except OSError as error:
+        raise InfrastructureError(
+            f"cannot copy the release for its smoke: {error}",
+            hint=f"The smoke needs scratch space of twice the release's size. {SCRATCH_HINT}",
+        ) from error
+
+
 def _stored(path: Path) -> Smoke | None:
     try:
         return load(Smoke, read_json(path))
@@ -90,7 +105,7 @@ def _trial_paths(release: ReleaseFolder, cache: Path) -> Mapping[str, Mapping[st
     code = {
         path: digest
         for path, digest in read_checksums(release.root).items()
-        if path.startswith((f"{layout.CODE}/runtime/", layout.SCRIPT))
+        if path.startswith((f"{layout.CODE}/runtime/", f"{layout.CODE}/mirrors/", layout.SCRIPT))
     }
     common = key_of(code, release.rule, release.manifest["history"])
     routes = [route for name in release.architectures for route in release.routes(name)]

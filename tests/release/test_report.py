@@ -41,7 +41,10 @@ def report(tmp_path_factory):
     )
     validations = [one for one in contents.validations if one.decision != odd]
     validations.append(made_up_validation(odd, host_architecture(), MARKUP))
-    out = make_release(dataclasses.replace(contents, validations=validations), work / "rel")
+    (routes,) = contents.routes.values()
+    tried_on = {(odd.task_id, host_architecture()): routes[0].image.file}
+    contents = dataclasses.replace(contents, validations=validations, excluded_images=tried_on)
+    out = make_release(contents, work / "rel")
     return out / "validation/report.html"
 
 
@@ -78,7 +81,7 @@ def test_the_totals_have_their_denominators_and_nothing_is_loaded(page, browser)
     assert "Selected 5,002 of 10,000 (50.0%)" in page("#funnel").text
     assert "Retained 3 of 10,000" in page("#funnel").text
     assert "(none) 3 of 3 (100.0%)" in page("#repositories").text
-    assert "2 of 2 (100.0%)" in page("#images").text
+    assert "2 of 3 (66.7%)" in page("#images").text
     assert "1 of 3 (33.3%)" in page("#findings").text
     assert "1,666 oracle-failed test_0 failed" in page("#causes").text
     assert f"oracle {host_architecture()} 5,002" in page("#times").text
@@ -106,7 +109,7 @@ def test_a_finding_an_image_or_a_cause_leads_to_its_tasks(page):
     page("#rows button").click()
     assert "kept-1" in page("#rows").text and "answer-leak seen in /testbed" in page(".opened").text
     page("#images button").click()
-    assert page("#count").text == "Tasks 1 to 2 of 2"
+    assert page("#count").text == "Tasks 1 to 3 of 3"
     page("#causes button").click()
     assert page("#count").text == "Tasks 1 to 50 of 1,666 with the chosen cause"
 

@@ -33,6 +33,8 @@ def is_release(path: Path) -> bool:
 
 def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     """Like iterating `archive`, which would keep every header in memory."""
+    if not vars(archive)["members"]:  # opening read the first; on an empty archive, Python 3.9's `next` fails
+        return
     while member := archive.next():
         yield member
         forget_members(archive)
