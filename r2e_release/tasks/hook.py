@@ -39,10 +39,9 @@ def our_hook(files: TaskFiles) -> str | None:
     return files[HOOK].data.decode(errors="replace") if mark else None
 
 
-def hooks_checkout(files: TaskFiles) -> str | None:
-    """Where an earlier build's hook checks out. The instruction that said so has been replaced."""
-    match = re.search(r"^checkout='?([^'\n]*)", our_hook(files) or "", re.MULTILINE)
-    return match[1] if match else None
+def hooks_settings(hook: str) -> dict[str, str]:
+    """The repository, commit and checkout that `hook` was made for."""
+    return dict(re.findall(r"^(repository|commit|checkout)='?([^'\n]*)", hook.partition("\nunset ")[0], re.M))
 
 
 def hooks_commands(hook: str) -> str:
@@ -57,11 +56,11 @@ def without_checkout(script: str, info: TaskInfo, folder: str) -> str:
     clone = next((item.command for item in clones if (item.repository or "").lower() == repository), None)
     for command in reversed(git_commands(script)):
         verb, *operands = command.words
-        names_commit = any(len(word) >= 7 and commit.startswith(word.lower()) for word in operands)
+        last = operands[-1].lower() if operands else ""
         if command == clone:
             # Whatever comes before the clone may well empty the folder.
             instead = "true" if _ONLY_NAVIGATION.fullmatch(script, 0, command.start) else "check_out"
-        elif verb in ("checkout", "fetch", "reset") and names_commit and operands[-1].lower() in commit:
+        elif verb in ("checkout", "fetch", "reset") and len(last) >= 7 and commit.startswith(last):
             instead = "true"
         else:
             continue

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import posixpath
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from r2e_release.runtime.errors import TaskError
-from r2e_release.runtime.taskfiles import TaskFile
+from r2e_release.runtime.taskfiles import TaskFile, TaskFiles
 
 MAX_TASK_BYTES = 512 << 20
 MAX_MEMBERS = 50_000
 MAX_PATH_BYTES = 1024
 
-_MAX_LINK_HOPS = 40
+_MAX_HOPS = 40
 _MARKERS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"
 _READ_BY_NAME = ("test.sh", "solve.sh", "setup.sh", "Dockerfile", "instruction.md", "task.toml")
@@ -75,12 +76,11 @@ class Members:
 
     def finish(self) -> dict[str, TaskFile]:
         """The same files for a task however it was stored, and under whichever umask."""
-        folders = _folders(self.files)
-        for path in folders & self.files.keys():
+        for path in _folders(self.files) & self.files.keys():
             if (kind := self.files.pop(path).kind) != "folder":
                 raise invalid(f"{path} is a {kind}, but other members lie under it")
-        for path in [path for path, file in self.files.items() if file.kind == "link"]:
-            self._settle_link(path, folders)
+        if any(file.kind == "link" for file in self.files.values()):
+            self.files = self._settle_links()
         usual = self.files["task.toml"].mode & 0o777 if "task.toml" in self.files else 0o644
         return {path: _with_plain_mode(file, usual) for path, file in sorted(self.files.items())}
 
@@ -92,48 +92,66 @@ class Members:
         if self._size > MAX_TASK_BYTES or size < 0:
             raise invalid(f"the task is larger than the limit of {MAX_TASK_BYTES >> 20} MiB")
 
-    def _resolve(self, link: str) -> str:
-        """Where a link really leads, through any other links."""
-        reached, waiting, hops = link.split("/")[:-1], link.split("/")[-1:], 0
-        while waiting:
-            part = waiting.pop()
-            file = self.files.get("/".join([*reached, part]))
-            if file and file.kind == "link":
-                target, hops = file.data.decode(errors="surrogateescape"), hops + 1
-                if target.startswith("/") or not target or "\0" in target:
-                    break
-                if hops > _MAX_LINK_HOPS:
-                    raise invalid(f"the link {link} leads in a circle")
-                waiting.extend(reversed(target.split("/")))
-            elif part == "..":
-                if not reached:
-                    break
-                reached.pop()
-            elif part not in ("", "."):
-                reached.append(part)
-        else:
-            return "/".join(reached)
-        raise invalid(f"the link {link} leaves the task's folder: put a copy in its place")
-
-    def _settle_link(self, link: str, folders: set[str]) -> None:
+    def _settle_links(self) -> dict[str, TaskFile]:
         """tests/, solution/ and environment/ each travel alone, so a link out of one becomes a copy."""
-        target = self._resolve(link)
-        if f"{link}/".startswith(f"{target}/") or not target:
-            raise invalid(f"the link {link} leads in a circle")
-        top = "/".join(link.split("/")[: 3 if link.startswith("steps/") else 1])
-        if target.startswith(f"{top}/") and posixpath.basename(link) not in _READ_BY_NAME:
-            return
-        if target not in self.files and target not in folders:
-            return
-        del self.files[link]
-        for path in [path for path in self.files if f"{path}/".startswith(f"{target}/")]:
+        settled = {}
+        paths = sorted(self.files)
+        # Each entry: where a member goes, the member, and the folder that travels with it.
+        waiting = [(path, path, _top(path), 0) for path in paths]
+        while waiting:
+            place, path, top, depth = waiting.pop()
             file = self.files[path]
-            if file.kind == "link" and not f"{self._resolve(path)}/".startswith(f"{target}/"):
-                file = self.files.get(self._resolve(path), file)
-            self._spend(len(file.data))
-            self.files[link + path[len(target) :]] = file
-            if file.kind == "link":
-                self._resolve(link + path[len(target) :])  # from its new place, it must still stay inside
+            if file.kind != "link":
+                settled[place] = file
+                continue
+            target = _resolve(self.files, path)
+            if not target or f"{path}/".startswith(f"{target}/") or depth > _MAX_HOPS:
+                raise invalid(f"the link {path} leads in a circle")
+            stays = target.startswith(f"{top}/") and posixpath.basename(path) not in _READ_BY_NAME
+            copies = [] if stays else _at_or_under(paths, target)
+            for other in copies:
+                self._spend(len(self.files[other].data))
+                waiting.append((place + other.removeprefix(target), other, target, depth + 1))
+            if not copies:
+                settled[place] = file
+        for path in [path for path, file in settled.items() if file.kind == "link"]:
+            _resolve(settled, path)  # with copies in the place of others, it must still stay inside
+        return settled
+
+
+def _top(path: str) -> str:
+    return "/".join(path.split("/")[: 3 if path.startswith("steps/") else 1])
+
+
+def _at_or_under(paths: list[str], target: str) -> list[str]:
+    at = bisect.bisect_left(paths, target)
+    if paths[at : at + 1] == [target]:
+        return [target]
+    return paths[bisect.bisect_left(paths, f"{target}/") : bisect.bisect_left(paths, f"{target}0")]
+
+
+def _resolve(files: TaskFiles, link: str) -> str:
+    """Where a link really leads, through any other links."""
+    reached, waiting, hops = link.split("/")[:-1], link.split("/")[-1:], 0
+    while waiting:
+        part = waiting.pop()
+        file = files.get("/".join([*reached, part]))
+        if file and file.kind == "link":
+            target, hops = file.data.decode(errors="surrogateescape"), hops + 1
+            if target.startswith("/") or "\0" in target or not 0 < len(file.data) <= MAX_PATH_BYTES:
+                break
+            if hops > _MAX_HOPS:
+                raise invalid(f"the link {link} leads in a circle")
+            waiting.extend(reversed(target.split("/")))
+        elif part == "..":
+            if not reached:
+                break
+            reached.pop()
+        elif part not in ("", "."):
+            reached.append(part)
+    else:
+        return "/".join(reached)
+    raise invalid(f"the link {link} leaves the task's folder: put a copy in its place")
 
 
 def _folders(paths: Iterable[str]) -> set[str]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from r2e_release.runtime.errors import TaskError
+from r2e_release.runtime.route import HOOK
 from r2e_release.runtime.taskfiles import TaskFiles
 from r2e_release.runtime.text import decode
 from r2e_release.tasks.commands import Clone, find_clones, github_name
-from r2e_release.tasks.hook import hooks_checkout
+from r2e_release.tasks.hook import hooks_settings, our_hook
 from r2e_release.tasks.instruction import find_preamble
 from r2e_release.tasks.tables import Table
 
@@ -62,7 +63,7 @@ def read_origin(root: Table, files: TaskFiles) -> Origin:
             raise _invalid(
                 f"{claims[0].file} names the repository {repository}, but {claim.file} names {name}"
             )
-    checkout = next((claim.checkout for claim in claims if claim.checkout), None) or hooks_checkout(files)
+    checkout = next((claim.checkout for claim in claims if claim.checkout), None)
     if not checkout:
         checkout = f"{TESTBED}/repo" if any(claim.file in SWE_INFO for claim in claims) else TESTBED
     if not re.fullmatch(r"(/[\w.][\w. -]*)+", checkout) or posixpath.normpath(checkout) != checkout:
@@ -135,6 +136,9 @@ def _claims(root: Table, files: TaskFiles) -> Iterator[_Claim]:
             yield _Claim(path, info["repo"], info["base_commit"])
     if clone := _preamble_clone(files):
         yield _Claim("instruction.md", clone.repository, clone.commit, clone.folder)
+    if hook := our_hook(files):  # in a release of ours, this is all that is left of the instruction's clone
+        settings = hooks_settings(hook)
+        yield _Claim(HOOK, settings.get("repository"), settings.get("commit"), settings.get("checkout"))
 
 
 def _preamble_clone(files: TaskFiles) -> Clone | None:
