@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import resource
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.sandbox.channel import Message
+
+#: RLIMIT_LOCKS, which Linux no longer enforces. Every descendant of a command inherits its value, even a
+#: daemon, so a value of its own tells which processes a timeout must kill.
+MARK = 10
 
 
 class Job(Protocol):
@@ -32,3 +39,18 @@ class Container(Protocol):
 
     def stop(self) -> None:
         """Returns once its processes and mounts are gone. Jobs under way end."""
+
+
+def set_mark(mark: int) -> None:
+    hard = resource.getrlimit(MARK)[1]
+    resource.setrlimit(MARK, (mark if hard < 0 else mark % (hard + 1), hard))
+
+
+def require_isolation(pid: int, network: str) -> None:
+    """A site's configuration can make Apptainer leave out a namespace, so look at its first process."""
+    lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+    pids = next(line.split()[1:] for line in lines if line.startswith(b"NSpid:"))
+    if len(pids) < 2 or pids[-1] != b"1":
+        raise InfrastructureError("Apptainer gave the sandbox no PID namespace")
+    if network == "none" and os.stat(f"/proc/{pid}/net/dev").st_ino == os.stat("/proc/self/net/dev").st_ino:
+        raise InfrastructureError("Apptainer did not cut the sandbox's network")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import select
 import socket
 import subprocess
@@ -86,6 +85,12 @@ class KeeperClient:
         self._ask(request)[0].close()
         with self._lock:
             self._emulators[architecture] = request
+
+    def output_of(self, command: Sequence[str]) -> str:
+        """Run a quick program as the namespace's root. Apptainer refuses a user with no passwd entry."""
+        line, answer, _ = self._ask({"do": "output", "command": command})
+        line.close()
+        return str(answer["output"])
 
     def start(self, program: Path, plan: RootPlan, cgroup: Path | None) -> NamespaceContainer:
         request = {"do": "start", "program": str(program), "plan": dump(plan), "cgroup": dump(cgroup)}

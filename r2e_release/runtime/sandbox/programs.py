@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from pathlib import Path
 
 from r2e_release.runtime.errors import MachineError
-from r2e_release.runtime.process import run
 
 _INSTALL_HINT = (
     "Load your site's module (`module load apptainer`), or install it without root: "
@@ -73,7 +71,7 @@ def tool_environment() -> dict[str, str]:
     return {**kept, "PATH": tool_path(), "LC_ALL": "C"}
 
 
-def apptainer_version(program: Path) -> str:
-    words = run([program, "--version"], env=tool_environment(), timeout=120).stdout.decode(errors="replace")
-    number = re.search(r"\d+\.\d+(\.\d+)?", words)
-    return number.group() if number else "unknown"
+def apptainer_environment(home: Path) -> dict[str, str]:
+    """Apptainer keeps its own files in `home`, and reads none from the user's."""
+    own = dict.fromkeys(("HOME", "APPTAINER_CONFIGDIR", "SINGULARITY_CONFIGDIR"), str(home))
+    return {**tool_environment(), **own}

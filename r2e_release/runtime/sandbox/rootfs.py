@@ -58,7 +58,7 @@ def container_options(plan: RootPlan, stubs: Stubs, metadata: Path) -> list[str]
     """Make the mount points, and return Apptainer's options. `metadata` hides the image's own scripts."""
     for folder in ("/proc", "/sys", "/dev"):
         stubs.add(folder)
-    options = ["--writable", "--ipc", "--hostname", HOSTNAME, "--cleanenv", "--no-init"]
+    options = ["--writable", "--ipc", "--hostname", HOSTNAME, "--cleanenv"]
     options += ["--no-mount", "bind-paths,cwd,home,hostfs,tmp"]
     if plan.network == "none":
         options += ["--net", "--network", "none"]

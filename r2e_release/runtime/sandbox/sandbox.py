@@ -101,17 +101,17 @@ class Sandbox:
         self._health.check_output(result.stdout, result.stderr)
         return result
 
-    def interact(
+    def attach(
         self,
-        command: str | Sequence[str] = "command -v bash >/dev/null && exec bash || exec sh",
+        command: str | Sequence[str],
         *,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | int | None = None,
     ) -> int:
-        """Run a command, by default a shell, on this process's standard streams, and return its status."""
+        """Run a command on this process's standard streams, and return its status."""
         with self._faults():
-            status = terminal.interact(self._container, self._command(command, cwd, env, user))
+            status = terminal.attach(self._container, self._command(command, cwd, env, user))
         self._check(ask=status == _KILLED)
         return status
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
+import stat
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -12,19 +14,26 @@ from pathlib import Path
 from typing import Literal
 
 from r2e_release.runtime.architecture import ARCHITECTURES, host_architecture
-from r2e_release.runtime.errors import InfrastructureError, InputError, MachineError
+from r2e_release.runtime.errors import InfrastructureError, MachineError
+from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox import squash
+from r2e_release.runtime.sandbox.container import Container
 from r2e_release.runtime.sandbox.health import Health
+from r2e_release.runtime.sandbox.instance.container import InstanceContainer
 from r2e_release.runtime.sandbox.keeper.emulation import find_emulator, host_emulates
-from r2e_release.runtime.sandbox.modes import MODES, Mode
+from r2e_release.runtime.sandbox.limits import find_delegation, limited
+from r2e_release.runtime.sandbox.modes import MODES, Mode, mode_named
 from r2e_release.runtime.sandbox.namespaces import KeeperClient
-from r2e_release.runtime.sandbox.programs import apptainer_version, find_apptainer, find_tool
+from r2e_release.runtime.sandbox.programs import apptainer_environment, find_apptainer, find_tool
 from r2e_release.runtime.sandbox.rootfs import RootPlan
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.scratch import SCRATCH_HINT, open_scratch, require_room, temporary
 from r2e_release.runtime.sandbox.spec import Mount, Profile, SandboxSpec
 from r2e_release.runtime.sandbox.unpacked import unpacked
 from r2e_release.runtime.taskfiles import TaskFile
+
+#: All that a sandbox has mounted, besides what its spec asks for.
+_MOUNTS = ("/dev", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/proc", "/sys")
 
 
 class Site:
@@ -33,6 +42,7 @@ class Site:
         self.program = program
         self.mode = mode
         self._keeper = KeeperClient(scratch)
+        self._delegation = find_delegation() if mode.namespaces else None
         self._lock = threading.Lock()
         self._profiles: dict[str, Profile] = {}
         self._emulated: set[str] = set()
@@ -45,10 +55,7 @@ class Site:
     def open(cls, scratch: Path | None = None, mode: str | None = None) -> Site:
         """The best mode that works here, or the one named. `MachineError` says why none does."""
         mode = mode or os.environ.get("R2E_RELEASE_MODE")
-        wanted = [each for each in MODES if not mode or each.name == mode.strip().lower()]
-        if not wanted:
-            names = ", ".join(each.name for each in MODES)
-            raise InputError(f"there is no sandbox mode {mode!r}", hint=f"The modes are {names}.")
+        wanted = (mode_named(mode),) if mode else MODES
         program, folder = find_apptainer(), open_scratch(scratch)
         causes = []
         for each in wanted:
@@ -79,32 +86,61 @@ class Site:
         return temporary(self.scratch)
 
     def probe(self) -> None:
-        """Start a real sandbox on this very scratch, and replace a folder of its image."""
-        with self.temporary() as folder:
-            (folder / "image/old/inner").mkdir(parents=True)
-            squash.pack(folder / "image", folder / "image.squashfs")
-            try:
-                with self.start(SandboxSpec(folder / "image.squashfs")) as sandbox:
-                    sandbox.put({"old": TaskFile(b"")}, "/")
-                    sandbox.put({"new": TaskFile(b"kept")}, "/old")
-                    if sandbox.read_file("/old/new") != b"kept":
-                        raise MachineError("what a sandbox writes is lost", hint=SCRATCH_HINT)
-            except OSError as error:
-                raise MachineError(f"a folder of the image cannot be replaced: {error.strerror}") from error
+        """Start a real, offline sandbox on this very scratch, and replace a folder of its image."""
+        try:
+            self._probe()
+        except MachineError:
+            if not self._delegation:
+                raise
+            self._delegation = None  # this process may be outside that cgroup's reach
+            self._probe()
+
+    def _probe(self) -> None:
+        with _machine_faults(), self.temporary() as folder:
+            image = folder / "image"
+            (image / "old/inner").mkdir(parents=True)
+            if self.mode.fuse:
+                image = image.with_suffix(".squashfs")
+                squash.pack(folder / "image", image)
+            else:
+                find_tool("unsquashfs")
+            with self.start(SandboxSpec(image, cpus=1, memory_mb=256)) as sandbox:
+                if not self.mode.namespaces:
+                    return  # its writes go to a plain folder, and would need programs in the image
+                sandbox.put({"old": TaskFile(b"")}, "/")
+                sandbox.put({"new": TaskFile(b"kept")}, "/old")
+                if sandbox.read_file("/old/new") != b"kept":
+                    raise MachineError("what a sandbox writes is lost", hint=SCRATCH_HINT)
 
     def profile(self, architecture: str) -> Profile:
         self._prepare(architecture)
         if architecture not in self._profiles:
-            privilege = "root" if _is_real_root() else "user-namespace" if self.mode.namespaces else "setuid"
+            setuid = not self.mode.namespaces and self._is_setuid()
+            number = re.search(r"\d+\.\d+(\.\d+)?", self._ask_apptainer("--version"))
             self._profiles[architecture] = Profile(
                 architecture=architecture,
                 emulated=architecture != host_architecture(),
                 program="singularity" if "singularity" in self.program.name else "apptainer",
-                version=apptainer_version(self.program),
-                privilege=privilege,
+                version=number.group() if number else "unknown",
+                privilege="root" if _is_real_root() else "setuid" if setuid else "user-namespace",
                 mode=self.mode.name,
+                mounts=_MOUNTS,
+                limits=self._delegation.limits if self._delegation else (),
             )
         return self._profiles[architecture]
+
+    def _ask_apptainer(self, question: str) -> str:
+        if self.mode.namespaces:
+            return self._keeper.output_of([str(self.program), question])
+        with self.temporary() as home:
+            return run([self.program, question], env=apptainer_environment(home)).stdout.decode(
+                errors="replace"
+            )
+
+    def _is_setuid(self) -> bool:
+        folder = re.search(r"^LIBEXECDIR=(.*)", self._ask_apptainer("buildcfg"), re.MULTILINE)
+        starters = Path(folder[1]).glob("*/bin/starter-suid") if folder else ()
+        return any(starter.stat().st_mode & stat.S_ISUID for starter in starters)
 
     def _prepare(self, architecture: str) -> None:
         """See that programs of that architecture run."""
@@ -187,7 +223,12 @@ class Site:
                 mounts=tuple(map(_with_real_source, spec.mounts)),
                 network=spec.network,
             )
-            container = self._keeper.start(self.program, plan, None)
+            container: Container
+            if self.mode.namespaces:
+                limits = limited(self._delegation, plan.folder.name, spec.cpus, spec.memory_mb)
+                container = self._keeper.start(self.program, plan, stack.enter_context(limits))
+            else:
+                container = InstanceContainer(self.program, plan)
             stack.callback(container.stop)
             stack.callback(lambda: self._sandboxes.discard(sandbox))
             written = plan.image if spec.in_place else self.scratch

@@ -15,7 +15,7 @@ from r2e_release.runtime.sandbox.channel import Message
 from r2e_release.runtime.sandbox.container import Container
 
 
-def interact(container: Container, request: Message) -> int:
+def attach(container: Container, request: Message) -> int:
     with contextlib.ExitStack() as stack:
         if os.isatty(0) and os.isatty(1):
             answer, files = container.begin({"do": "terminal"}).finish()

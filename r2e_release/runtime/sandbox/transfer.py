@@ -77,7 +77,7 @@ class _Padded:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = 0, /) -> bytes:
         return self._stream.read(size).ljust(size, b"\0")
 
 
@@ -121,10 +121,11 @@ def extract_inside(source: IO[bytes], folder: str, name: str | None) -> None:
 def extract_outside(source: IO[bytes], target: Path) -> None:
     """Write what the sandbox sent to `target`. Only files, folders and links that stay inside are made."""
     folders = {""}
+    files: set[str] = set()
     with reader(source) as archive:
         target.parent.mkdir(parents=True, exist_ok=True)
         for member in archive:
-            name = os.path.normpath(member.name)
+            name = os.path.normpath(member.name) if member.offset else "."  # first comes the thing itself
             path = str(target / name)
             if name == ".":
                 if member.isdir():
@@ -140,8 +141,16 @@ def extract_outside(source: IO[bytes], target: Path) -> None:
                 folders.add(name)
             elif name in folders:
                 continue
+            elif (
+                member.islnk()
+                and (original := os.path.normpath(member.linkname)) in files
+                and original != name
+            ):
+                remove(Path(path))
+                shutil.copy2(target / original, path)
             elif member.isfile() or (member.issym() and stays_inside(name, member.linkname)):
                 _write(archive, member, path, member.mode & 0o755 | 0o600)
+                (files.add if member.isfile() else files.discard)(name)
     source.read()
 
 

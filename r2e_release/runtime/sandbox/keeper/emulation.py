@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import os
 import shutil
+import struct
 from pathlib import Path
 
 from r2e_release.runtime.sandbox.keeper import linux
 
 _ELF_MACHINES = {"aarch64": 0xB7, "x86_64": 0x3E}
+_EXIT = {
+    "aarch64": bytes.fromhex("000080d2 a80b80d2 010000d4"),  # mov x0, 0; mov x8, 93; svc 0
+    "x86_64": bytes.fromhex("31ff b83c000000 0f05"),  # xor edi, edi; mov eax, 60; syscall
+}
 _HOST_ENTRIES = Path("/proc/sys/fs/binfmt_misc")
 _MASK = bytes.fromhex("ffffffffffffff00fffffffffffffffffeffffff")
 
 
 def _magic(architecture: str) -> bytes:
     return b"\x7fELF\x02\x01\x01" + bytes(9) + bytes([2, 0, _ELF_MACHINES[architecture], 0])
+
+
+def empty_program(architecture: str) -> bytes:
+    """An executable that only exits with status 0, for trying an emulator with no image at hand."""
+    address, size = 0x400000, 64 + 56 + len(_EXIT[architecture])
+    header = struct.pack("<IQQQIHHHHHH", 1, address + 64 + 56, 64, 0, 0, 64, 56, 1, 0, 0, 0)
+    segment = struct.pack("<IIQQQQQQ", 1, 5, 0, address, address, size, size, 0x10000)
+    return _magic(architecture) + header + segment + _EXIT[architecture]
 
 
 def find_emulator(architecture: str) -> Path | None:

@@ -15,11 +15,13 @@ import sys
 from pathlib import Path
 
 from r2e_release.runtime.errors import ReleaseError
+from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox import channel, scratch
 from r2e_release.runtime.sandbox.keeper import linux
 from r2e_release.runtime.sandbox.keeper.emulation import register_emulator
 from r2e_release.runtime.sandbox.keeper.fuse import Mounts
 from r2e_release.runtime.sandbox.keeper.supervisor import supervise
+from r2e_release.runtime.sandbox.programs import apptainer_environment
 
 _HERE = Path(__file__).parent
 
@@ -72,6 +74,9 @@ class Keeper:
                 elif request["do"] == "emulate":
                     register_emulator(self._home, request["architecture"], Path(request["program"]))
                     channel.send(asker, {})
+                elif request["do"] == "output":
+                    done = run(request["command"], env=apptainer_environment(self._home))
+                    channel.send(asker, {"output": done.stdout.decode(errors="replace")})
                 else:
                     linux.fork(lambda: supervise(asker, request, self._home), [asker.fileno()])
             except (OSError, ReleaseError) as error:

@@ -15,7 +15,9 @@ from r2e_release.runtime.errors import InfrastructureError, ReleaseError
 from r2e_release.runtime.files import remove
 from r2e_release.runtime.records import load
 from r2e_release.runtime.sandbox import channel, layers, rootfs
+from r2e_release.runtime.sandbox.container import require_isolation
 from r2e_release.runtime.sandbox.keeper import init, linux, worker
+from r2e_release.runtime.sandbox.programs import apptainer_environment
 from r2e_release.runtime.sandbox.rootfs import RootPlan
 from r2e_release.runtime.sandbox.stubs import Stubs
 
@@ -60,6 +62,7 @@ class Supervisor:
             rootfs.copy_root(self._plan)
         self._started_ns = rootfs.mark_time(self._plan)
         self._start_container(program, home)
+        require_isolation(self._holder, self._plan.network)
         for name in _NAMESPACES:
             if name != "net" or self._plan.network == "none":
                 self._namespaces[name] = os.open(f"/proc/{self._holder}/ns/{name}", os.O_RDONLY)
@@ -70,16 +73,16 @@ class Supervisor:
     def _start_container(self, program: Path, home: Path) -> None:
         options = rootfs.container_options(self._plan, self._stubs, home / "metadata")
         command = [str(program), "--config", str(home / "apptainer.conf"), "exec", "--userns", "--pid"]
+        command.append("--no-init")
         self._hold.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)  # tells who wrote
         self._hold.settimeout(_START_DEADLINE)
-        own = {"HOME": str(home), "APPTAINER_CONFIGDIR": str(home), "SINGULARITY_CONFIGDIR": str(home)}
         with self._held:
             self._apptainer = subprocess.Popen(
                 [*command, *options, "--pwd", "/", self._plan.root, "true"],
                 stdin=self._held.fileno(),
                 stdout=self._held.fileno(),
                 stderr=self._held.fileno(),
-                env={**os.environ, **own},
+                env=apptainer_environment(home),
             )
         said = b""
         while True:

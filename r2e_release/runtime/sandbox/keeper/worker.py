@@ -25,12 +25,10 @@ from r2e_release.runtime.architecture import host_architecture
 from r2e_release.runtime.sandbox import channel, transfer
 from r2e_release.runtime.sandbox.accounts import Account, find_account
 from r2e_release.runtime.sandbox.channel import Message
+from r2e_release.runtime.sandbox.container import MARK, set_mark
 from r2e_release.runtime.sandbox.keeper import linux, seccomp
 
 _FILTER = seccomp.program(host_architecture())
-# RLIMIT_LOCKS, which Linux no longer enforces. Every descendant of a command inherits its value, even a
-# daemon, so a value of its own tells which processes a timeout must kill.
-_MARK = 10
 
 
 def work(file: int, namespaces: Sequence[int], cgroup: str | None) -> None:
@@ -79,8 +77,7 @@ def _serve(request: Message, files: list[int], caller: socket.socket) -> None:
 
 def _run(request: Message, files: list[int], caller: socket.socket, mark: int) -> Message:
     try:
-        hard = resource.getrlimit(_MARK)[1]
-        resource.setrlimit(_MARK, (mark if hard < 0 else mark % (hard + 1), hard))
+        set_mark(mark)
         process = _spawn(request, files)
     except (LookupError, ValueError, subprocess.SubprocessError) as error:
         return {"status": 126, "complaint": str(error)}
@@ -158,13 +155,13 @@ def _ends_first(process: subprocess.Popen[bytes], caller: socket.socket) -> bool
 
 def _kill_marked() -> None:
     """Runs in the sandbox's PID namespace, with the command's mark. Repeats, because processes fork."""
-    mark = resource.getrlimit(_MARK)[0]
+    mark = resource.getrlimit(MARK)[0]
     seen = {os.getpid()}
     for _ in range(1000):
         count = len(seen)
         for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - seen:
             with contextlib.suppress(OSError):
-                if resource.prlimit(pid, _MARK)[0] == mark:
+                if resource.prlimit(pid, MARK)[0] == mark:
                     seen.add(pid)
                     os.kill(pid, signal.SIGKILL)
         if len(seen) == count:
