@@ -81,7 +81,7 @@ def write_hook(info: TaskInfo, history: str, commands: str, own_hook: str | None
     if commands.strip():
         steps += ["(", 'cd "$checkout" || exit', _BEGIN + commands.rstrip("\n") + "\n" + _END.rstrip()]
         if installs_checkout(commands):
-            functions = fill("prefer_checkout.sh", PYTHON=template("prefer_checkout.py.txt").rstrip())
+            functions = fill("prefer_checkout.sh.in", PYTHON=template("prefer_checkout.py.in").rstrip())
             steps.append("prefer_checkout")
         steps += ["true", ")", '[ $? = 0 ] || { echo "setup.sh: the set-up commands failed" >&2; exit 1; }']
     if own_hook is not None:

@@ -87,7 +87,7 @@ def _setup_commands(files: TaskFiles, info: TaskInfo) -> str:
         return hook.without_checkout(textwrap.dedent(guarded), info, TESTBED)
     if not any(path in files for path in R2E_INFO):
         return ""
-    installs = hook.template("r2e_installs.sh")
+    installs = hook.template("r2e_installs.sh.in")
     is_installed = (info.repository or "").lower().rpartition("/")[2] not in _NOT_INSTALLED
     return installs if is_installed else installs.splitlines(keepends=True)[-1]
 
