@@ -6,8 +6,8 @@ rules:
     pattern: |
       (?xi)
       (?: api[_-]?key | (?:access|auth|hf|hub)[_-]?token | secret[_-]?access[_-]?key | client[_-]?secret )
-      ["']? [ \t]{0,4} [:=] [ \t]{0,4} ["']?
-      ( [a-z0-9][a-z0-9_+/=-]{19,255} )
+      ["']? [\x20\t]{0,4} [:=] [\x20\t]{0,4} ["']?
+      ( [a-z0-9][a-z0-9_+/=-]{19,} )
     min_entropy: 3.2
     confidence: medium
     pattern_requirements:
@@ -17,8 +17,8 @@ rules:
     name: A random bearer token
     pattern: |
       (?xi)
-      authorization ["']? [ \t]{0,4} [:=] [ \t]{0,4} ["']? bearer [ ]
-      ( [a-z0-9][a-z0-9_+/=.-]{19,255} )
+      authorization ["']? [\x20\t]{0,4} [:=] [\x20\t]{0,4} ["']? bearer \s
+      ( [a-z0-9][a-z0-9_+/=.-]{19,} )
     min_entropy: 3.2
     confidence: medium
     pattern_requirements:
@@ -28,7 +28,7 @@ rules:
     name: A token with a well-known prefix, whatever its length and alphabet
     pattern: |
       (?x)
-      \b ( hf_[A-Za-z0-9]{34,40} | sk-(?:proj|ant|or)-[A-Za-z0-9_-]{32,255} | (?:AKIA|ASIA)[A-Z0-9]{16} ) \b
+      \b ( hf_[A-Za-z0-9]{34,40} | sk-(?:proj|ant|or)-[A-Za-z0-9_-]{32,} | (?:AKIA|ASIA)[A-Z0-9]{16} ) \b
     min_entropy: 3.2
     confidence: medium
     pattern_requirements:
