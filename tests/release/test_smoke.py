@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from devkit.cache import conda_python
-from devkit.images import base_image
+from devkit.images import pack_sif
 from devkit.releases import make_contents, store_image, stores_in
 from devkit.tasks import make_calculator, plain_task
+from devkit.tiny import repository_task, tiny_base
 from devkit.users import as_mapped_user, as_second_user
 from r2e_release.mirrors.fetching import fetch_commits
 from r2e_release.mirrors.options import MirrorOptions
@@ -34,17 +35,14 @@ def runnable(tmp_path_factory):
     calculator = make_calculator(work / "calc")
     remotes = MirrorOptions(remotes={"acme/calc": str(calculator.path)})
     fetch_commits(stores_in(work).mirrors, "acme/calc", [calculator.base], remotes)
-    checkout = plain_task(
-        solve=f"sed -i 's/left - right/left + right/' /testbed/{calculator.module}",
-        check=f"grep -q 'left + right' /testbed/{calculator.module}",
-        toml=f'[metadata]\nrepository = "acme/calc"\nbase_commit = "{calculator.base}"\n',
-    )
-    tasks = {"calc": patch_task(read_task("calc", checkout), "commit")[0].files, "plain": plain_task()}
-    images, image = base_image()
+    checkout = read_task("calc", repository_task(calculator))
+    tasks = {"calc": patch_task(checkout, "commit")[0].files, "plain": plain_task()}
+    shutil.unpack_archive(tiny_base(), work / "root", filter="fully_trusted")
+    pack_sif(work / "root", work / "tiny.sif")
+    image = store_image(work, (work / "tiny.sif").read_bytes())
 
     def write(folder, **changes):
-        stores = dataclasses.replace(stores_in(work), images=images)
-        write_release(make_contents(work, tasks | changes, image=image, stores=stores), folder)
+        write_release(make_contents(work, tasks | changes, image=image), folder)
         return folder
 
     return write
