@@ -71,8 +71,6 @@ def user_environment(home: Path) -> dict[str, str]:
         "PATH": os.pathsep.join([str(bare_harbor()), *others]),
         "HOME": str(home),
         "LANG": "C.UTF-8",
-        "HARBOR_TELEMETRY": "0",
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     }
 
 

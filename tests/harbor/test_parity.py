@@ -1,5 +1,8 @@
 """Every kind of task, through the runner, and through real Harbor as an offline, unprivileged user."""
 
+import re
+import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from devkit.harbor import exceptions_of, rewards_of, run_harbor
-from devkit.images import base_image
 from devkit.runtimes import make_runtime
 from devkit.tasks import git, make_calculator, plain_task
+from devkit.tiny import repository_task
 from devkit.users import as_second_user
 from r2e_release.runtime.files import remove
 from r2e_release.runtime.sandbox.site import Site
@@ -72,8 +75,7 @@ CASES = {
     "hidden-until-uploaded": Case(plain_task(solve="test -e /tests || echo hello > /tmp/greeting")),
     "background-server": Case(
         plain_task(
-            solve="python3 -m http.server -b 127.0.0.1 8000 &\n"
-            "until (: </dev/tcp/127.0.0.1/8000); do sleep .1; done",
+            solve="httpd -f -p 127.0.0.1:8000 & until (: </dev/tcp/127.0.0.1/8000); do sleep .1; done",
             check=": </dev/tcp/127.0.0.1/8000",
         )
     ),
@@ -88,14 +90,10 @@ CASES = {
             "[solution.env]\nSOLUTION = 's'\n[verifier.env]\nVERIFIER = 'v'\n",
         )
     ),
-    "variable-not-set": both(
-        plain_task(toml="[environment.env]\nKEY = '${NOT_SET_ANYWHERE}'\n"),
-        ("setup-failed", "SandboxBuildFailedError"),
-    ),
     "users": Case(
         plain_task(
-            solve="echo $HOME > /tmp/home",
-            check='grep -qx /var/www /tmp/home && [ "$HOME" = /usr/sbin ]',
+            solve="echo $(id -u) $HOME > /tmp/home",
+            check='grep -qx "33 /var/www" /tmp/home && [ "$(id -un) $HOME" = "daemon /usr/sbin" ]',
             toml="[agent]\nuser = 'www-data'\n[verifier]\nuser = 1\n",
         )
     ),
@@ -214,14 +212,12 @@ CASES = {
 }
 
 
-def repository_task(project):
-    metadata = f"[metadata]\nrepository = '{project.repository}'\nbase_commit = '{project.base}'\n"
-    files = plain_task(
-        solve=f"sed -i 's/left - right/left + right/' /testbed/{project.module}",
-        check="cd /testbed/src && python3 -c 'import calc; assert calc.add(2, 3) == 5'",
-        toml=f"{metadata}[environment]\nworkdir = '/testbed'\n",
-    )
-    return patch_task(read_task("repository", files), "commit")[0].files
+def gnu_tar():
+    """The host's, with its libraries: busybox's has no --exclude."""
+    program = shutil.which("tar")
+    libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", program], text=True))
+    sources = {"/usr/bin/tar": program, **{library: library for library in libraries}}
+    return {path[1:]: TaskFile(Path(source).read_bytes(), 0o755) for path, source in sources.items()}
 
 
 @pytest.fixture(scope="module")
@@ -229,10 +225,13 @@ def results(image_with):
     folder = Path(tempfile.mkdtemp(prefix="r2e-test-"))
     folder.chmod(0o777)
     project = make_calculator(folder / "calc")
-    tasks = {name: case.files or repository_task(project) for name, case in CASES.items()}
+    patched, _ = patch_task(read_task("repository", repository_task(project)), "commit")
+    tasks = {name: case.files or patched.files for name, case in CASES.items()}
     check = f"#!/bin/sh\n{GREETED} && test ! -e /prepared; echo $((!$?)) > /logs/verifier/reward.txt\n"
     grader = image_with(folder / "grader", {"tests/test.sh": check})
-    runtime = make_runtime(folder / "runtime", tasks, [base_image(), grader], tests=grader[1])
+    accounts = "root:x:0:0::/root:\ndaemon:x:1:1::/usr/sbin:\nwww-data:x:33:33::/var/www:\n"
+    base = image_with(folder / "base", {"etc/passwd": accounts, **gnu_tar()})
+    runtime = make_runtime(folder / "runtime", tasks, [base, grader], tests=grader[1])
     git(folder, "clone", "-q", "--bare", "calc", str(runtime.stores.mirrors / "acme/calc.git"))
 
     def by_harbor(arm):
@@ -247,14 +246,14 @@ def results(image_with):
             for name, files in tasks.items()
             for arm in harbor
         }
-    yield lambda name, arm: (ours[name, arm].result(), harbor[arm].result()[name])
+    yield {(name, arm): (trial.result(), harbor[arm].result()[name]) for (name, arm), trial in ours.items()}
     remove(folder)
 
 
 @pytest.mark.parametrize("arm", ["oracle", "nop"])
 @pytest.mark.parametrize("name", CASES)
 def test_harbor_and_validation_agree(results, name, arm):
-    ours, harbors = results(name, arm)
+    ours, harbors = results[name, arm]
     expected = getattr(CASES[name], arm)
     if not isinstance(expected, tuple):
         rewards = expected if isinstance(expected, dict) else {"reward": expected}

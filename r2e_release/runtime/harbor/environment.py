@@ -234,4 +234,7 @@ class ApptainerEnvironment(BaseEnvironment):
 def _bind(mount: dict[str, Any]) -> Mount:
     if mount["type"] != "bind":
         raise ValueError(f"only bind mounts are supported, and {mount['target']} is a {mount['type']}")
-    return Mount(Path(mount["source"]).absolute(), mount["target"], writable=not mount.get("read_only"))
+    source, writable = Path(mount["source"]).absolute(), not mount.get("read_only")
+    if writable and not source.exists():
+        source.mkdir(parents=True, exist_ok=True)  # as Docker does
+    return Mount(source, mount["target"], writable)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release.runtime.errors import InputError
+from r2e_release.runtime.files import sha256_file
 from r2e_release.runtime.harbor.options import ApptainerOptions
 from r2e_release.runtime.release.layout import RUNTIME_MARKER
 from r2e_release.runtime.release.runtime_folder import RuntimeFolder
@@ -48,6 +49,12 @@ def locate(environment_dir: Path, options: ApptainerOptions) -> Located:
     context = environment_dir.relative_to(task).as_posix()
     if context not in route.images:
         raise InputError(f"the release has no image for {task.name}/{context}", hint="Build it again.")
+    dockerfile = task / "environment/Dockerfile"
+    if (sha256_file(dockerfile) if dockerfile.is_file() else None) != runtime.dockerfile_sha256(task.name):
+        raise InputError(
+            "its environment/Dockerfile has changed since the release's image was built",
+            hint="Build a release from the edited task, or materialize again to undo the edit.",
+        )
     folders = ["setup_files"]
     if not any((task / "environment" / name).exists() for name in DEFINITIONS):
         folders.append("environment")

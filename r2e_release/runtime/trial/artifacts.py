@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import shlex
 from collections.abc import Sequence
@@ -31,7 +30,6 @@ def collect(sandbox: Sandbox, artifacts: Sequence[Artifact], folder: Path) -> di
             _download(sandbox, source, artifact.exclude, target)
         except FileNotFoundError:
             continue
-        _drop_leaving_links(target)
         found[source] = target
     return found
 
@@ -50,31 +48,16 @@ def empty_folders(sandbox: Sandbox, *folders: str) -> None:
 
 
 def _download(sandbox: Sandbox, source: str, exclude: Sequence[str], target: Path) -> None:
-    if exclude:
-        # The patterns are tar's, so the image's tar applies them.
-        flags = shlex.join(f"--exclude={pattern}" for pattern in exclude)
-        folder = shlex.quote(source)
-        staging = (
-            f"[ -d {folder} ] && mkdir -p {_STAGE} && tar cf - {flags} -C {folder} . | tar xf - -C {_STAGE}"
-        )
-        if sandbox.exec(staging, user="root").status == 0:
-            sandbox.download(_STAGE, target)
-            sandbox.exec(["rm", "-rf", _STAGE], user="root")
-            return
-    sandbox.download(source, target)
+    if not (exclude and sandbox.exec(["test", "-d", source]).status == 0):
+        sandbox.download(source, target)
+        return
+    # As in Harbor, the image's tar applies the patterns, and the folder arrives empty where it cannot.
+    pack = shlex.join(["tar", "cf", "-", *(f"--exclude={pattern}" for pattern in exclude), "-C", source, "."])
+    sandbox.exec(f"mkdir -p {_STAGE} && {pack} | tar xf - -C {_STAGE}", user="root")
+    sandbox.download(_STAGE, target)
+    sandbox.exec(["rm", "-rf", _STAGE], user="root")
 
 
 def _overlap(one: str, other: str) -> bool:
     one, other = posixpath.join("/", one), posixpath.join("/", other)
     return posixpath.commonpath([one, other]) in (one, other)
-
-
-def _drop_leaving_links(root: Path) -> None:
-    for parent, folders, files in os.walk(root):
-        for name in (*folders, *files):
-            path = Path(parent, name)
-            if path.is_symlink() and (
-                os.path.isabs(os.readlink(path))
-                or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
-            ):
-                path.unlink()
