@@ -50,7 +50,7 @@ def unpacked_python_base(architecture: str) -> Path:
         command = ["mmdebstrap", "--quiet", "--variant=extract", f"--include={packages}"]
         command += [
             f"--architectures={_DEBIAN_ARCHITECTURES[architecture]}",
-            '--extract-hook=cd "$1" && rm -rf usr/lib/python3*/EXTERNALLY-MANAGED usr/share/doc usr/share/locale',
+            '--extract-hook=cd "$1"/usr && rm -rf lib/python3*/EXTERNALLY-MANAGED share/doc share/locale',
             '--extract-hook=echo root:x:0:0:root:/root:/bin/bash > "$1"/etc/passwd',
         ]
         subprocess.run([*command, "bookworm", str(path)], check=True)

@@ -67,7 +67,7 @@ class Project:
 def make_project(
     folder: Path, tasks: Mapping[str, TaskFiles], *, base: str = "python", **sections: Any
 ) -> Project:
-    """`FROM python:3.11-bookworm` gets that Debian base, or `tiny`. Terminal tools and bridge wheels are off."""
+    """`FROM python:3.11-bookworm` gets that Debian base, or `tiny`, with no terminal tools or bridge."""
     project = Project(folder)
     write_folder(folder / "tasks", tasks)
     project.configure(

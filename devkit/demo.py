@@ -1,4 +1,4 @@
-"""`python -m devkit.demo FOLDER debian|registry` writes the demo's source, and prints its configuration's path."""
+"""`python -m devkit.demo FOLDER debian|registry` writes the demo's source and prints its release.yaml path."""
 
 import sys
 from pathlib import Path

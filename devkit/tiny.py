@@ -1,4 +1,4 @@
-"""A base of a few megabytes, made of the host's own busybox, bash and git, for tests that build many times."""
+"""A base of a few megabytes, of the host's own busybox, bash and git, for tests that build many times."""
 
 from __future__ import annotations
 

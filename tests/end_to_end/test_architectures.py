@@ -24,7 +24,7 @@ def test_a_release_is_retargeted_and_then_holds_both_architectures(tmp_path):
     tasks = {
         "wheel": plain_task(
             hook="pip install --no-compile markupsafe==3.0.2",
-            check="uname -m; python3 -c 'import markupsafe._speedups as m; print(m)' && test -e /tmp/greeting",
+            check="uname -m; python3 -c 'import markupsafe._speedups as m; print(m)' && ls /tmp/greeting",
         ),
         "homebound": plain_task(check=f'[ "$(uname -m)" = {HOST} ] && test -e /tmp/greeting'),
     }

@@ -55,7 +55,7 @@ def test_a_files_only_copy_smokes_and_runs_in_harbor_offline_for_an_unprivileged
         shutil.copyfile(path, target)
     copy.chmod(0o777)
     env = {**user_environment(shared_folder), "R2E_RELEASE_SCRATCH": str(shared_folder)}
-    usage = 'sha256sum --quiet -c SHA256SUMS && "$0" scripts/materialize_release.py --runtime-root runtime --smoke'
+    usage = 'sha256sum -c SHA256SUMS && "$0" scripts/materialize_release.py --runtime-root runtime --smoke'
     command = [*as_second_user(), "sh", "-c", usage, conda_python("3.9")]
     done = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -60,7 +60,7 @@ def test_two_builds_share_a_work_folder(small_project, built, outcome):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """A tmpfs in a mount namespace of our own: (its path, a prefix to run in there, a function to resize it)."""
+    """A tmpfs in a mount namespace of our own: its path, a prefix to run in there, and how to resize it."""
     disk = tmp_path / "disk"
     disk.mkdir()
     script = 'mount -t tmpfs none "$0" && echo ready && exec cat'

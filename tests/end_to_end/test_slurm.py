@@ -41,7 +41,8 @@ def test_a_cancelled_array_task_and_a_killed_submitter_change_no_decision(
     project.build("--executor", "slurm", "--until", "wheelhouse", prefix=cluster.login, env=NO_SANDBOX)
     # From here on, a worker freezes after its first finished trial, until the gate opens.
     freeze = (
-        f'(cd "{project.work}"; [ -e "{gate}" ] && exit; until ls trials/journals/* >/dev/null 2>&1; do sleep 0.05; done; '
+        f'(cd "{project.work}"; [ -e "{gate}" ] && exit; '
+        "until ls trials/journals/* >/dev/null 2>&1; do sleep 0.05; done; "
         f'kill -STOP $$; touch "frozen-$$"; until [ -e "{gate}" ]; do sleep 0.1; done; kill -CONT $$) &'
     )
     project.configure(slurm={"setup": [*SETUP, freeze]})

@@ -110,9 +110,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "CONNECT":
             lines.append("Connection: close")  # so that each request meets the checks above
         if parent and parent.username:
-            lines.append(
-                f"Proxy-Authorization: {basic_authorization(unquote(parent.username), unquote(parent.password or ''))}"
-            )
+            login = basic_authorization(unquote(parent.username), unquote(parent.password or ""))
+            lines.append(f"Proxy-Authorization: {login}")
         return "\r\n".join([*lines, "", ""]).encode("latin-1")
 
 
