@@ -33,7 +33,7 @@ _ADVISED_GIB = 5
 _FIXES = {
     "scratch": SCRATCH_HINT,
     "user namespaces": "Use a compute node, or a setuid Apptainer. Root can raise user.max_user_namespaces.",
-    "fuse": "Images are unpacked once per node instead. To avoid that, get squashfuse and access to /dev/fuse.",
+    "fuse": "Images are unpacked once per node instead. Mounting takes squashfuse and access to /dev/fuse.",
     "overlay": "Each trial copies its image instead. An overlay needs Linux 5.11 and ext4 or XFS as scratch, "
     "or Linux 6.6 and tmpfs.",
     "network cut": "Trials are refused here. Root can raise user.max_net_namespaces.",

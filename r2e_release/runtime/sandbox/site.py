@@ -34,6 +34,7 @@ from r2e_release.runtime.taskfiles import TaskFile
 
 #: All that a sandbox has mounted, besides what its spec asks for.
 _MOUNTS = ("/dev", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/proc", "/sys")
+_HOST_PROGRAMS = ("/bin", "/lib", "/lib64", "/usr")
 
 
 class Site:
@@ -87,6 +88,8 @@ class Site:
 
     def probe(self) -> None:
         """Start a real, offline sandbox on this very scratch, and replace a folder of its image."""
+        if not self.mode.namespaces and _is_real_root():
+            raise MachineError("tasks would be the host's root; run as another user")
         try:
             self._probe()
         except MachineError:
@@ -104,10 +107,11 @@ class Site:
                 squash.pack(folder / "image", image)
             else:
                 find_tool("unsquashfs")
-            with self.start(SandboxSpec(image, cpus=1, memory_mb=256)) as sandbox:
-                if not self.mode.namespaces:
-                    return  # its writes go to a plain folder, and would need programs in the image
-                sandbox.put({"old": TaskFile(b"")}, "/")
+            borrowed = () if self.mode.namespaces else _HOST_PROGRAMS  # an instance needs sh and tar
+            mounts = tuple(Mount(Path(path), path) for path in borrowed if os.path.isdir(path))
+            with self.start(SandboxSpec(image, mounts=mounts, cpus=1, memory_mb=256)) as sandbox:
+                if self.mode.overlay:
+                    sandbox.put({"old": TaskFile(b"")}, "/")
                 sandbox.put({"new": TaskFile(b"kept")}, "/old")
                 if sandbox.read_file("/old/new") != b"kept":
                     raise MachineError("what a sandbox writes is lost", hint=SCRATCH_HINT)

@@ -55,6 +55,8 @@ class InstanceContainer:
         self._started_ns = rootfs.mark_time(plan)
         self._jobs.mkdir(parents=True)
         self._jobs.with_name("env").mkdir()
+        self._jobs.with_name("startscript").write_bytes((_HERE / "startscript.sh").read_bytes())
+        self._jobs.with_name("startscript").chmod(0o755)
         options = ["--contain", "--pid-file", str(plan.folder / "pid")]
         options += rootfs.container_options(plan, self._stubs, self._jobs.parent)
         with tempfile.TemporaryFile(dir=plan.folder) as words:
