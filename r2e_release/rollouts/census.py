@@ -247,6 +247,8 @@ def _step_warnings(rollouts: Sequence[Rollout], log: TrainingLog | None) -> Iter
     if log is None:
         return
     yield from log.warnings
+    if untimed := sum(rollout.finished_by_file for rollout in rollouts):
+        yield f"Rollouts that record no ISO or Unix time, binned by their file's time instead: {untimed:,}."
     steps = Counter(log.step_of(rollout.finished) for rollout in rollouts)
     if steps[None]:
         yield f"Rollouts after the training log's last marker, which belong to no step: {steps[None]:,}."

@@ -68,9 +68,9 @@ def number(value: Any) -> float | None:
 
 def moment(value: Any, zone: tzinfo | None) -> float | None:
     """Seconds since the epoch, from those or an ISO time. One with no offset is in `zone` (None: local)."""
-    if isinstance(value, str) and re.match(r"\d{4}-\d\d-", value):
+    if isinstance(value, str) and re.match(r"\d{4}[-/]\d\d[-/]", value):
         try:
-            time = datetime.fromisoformat(value)
+            time = datetime.fromisoformat(value.replace("/", "-"))
             return (time if time.tzinfo else time.replace(tzinfo=zone)).timestamp()
         except (ValueError, OverflowError):
             return None

@@ -73,7 +73,7 @@ class FlatRollouts:
         if fault is None and not isinstance(document, dict | list):
             fault = "unexpected content: neither an object nor a list of messages"
         if not isinstance(document, dict):
-            return _Part(file, digest, fault, time=file.modified())
+            return _Part(file, digest, fault)
         info = document["info"] if isinstance(document.get("info"), dict) else document
         patches = [info[key] for key in ("submission", "model_patch", "patch") if key in info]
         last = (objects(document.get("messages")) or objects(document.get("steps")) or [{}])[-1]
@@ -89,7 +89,7 @@ class FlatRollouts:
                 dig(document, "agent", "model_name"),
                 dig(info, "config", "model", "model_name"),
             ),
-            time=next(filter(None, recorded), None) or file.modified(),
+            time=next(filter(None, recorded), None),
             harness=_shared(
                 document.get("harness"), dig(document, "agent", "name"), is_mini and "mini-swe-agent"
             ),
@@ -179,5 +179,6 @@ def _rollout(task_id: str, sample: int, model: str | None, pair: _Pair) -> tuple
         harness_version=first.harness_version,
         model=model or first.model,
         finished=first.time or first.file.modified(),
+        finished_by_file=first.time is None,
     )
     return rollout, damage

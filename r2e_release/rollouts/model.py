@@ -48,6 +48,7 @@ class Rollout:
     model: str | None = None
     started: float | None = None  # seconds since the epoch
     finished: float | None = None
+    finished_by_file: bool = False  # it records no time that can be read, so that is its file's
     job: Job | None = None
 
     @property

@@ -140,4 +140,4 @@ def score_flat(graded: Score | None, exit_status: str | None, has_patch: bool | 
         return Score("unsolved", cause=exit_status)
     if has_patch:
         return Score("error", cause="not-graded")
-    return Score("unsolved", cause="no-reward-file" if has_patch is None else "no-patch")
+    return Score("unsolved", cause="no-reward" if has_patch is None else "no-patch")

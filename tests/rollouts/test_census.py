@@ -4,11 +4,13 @@ import itertools
 import json
 import random
 import subprocess
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from devkit.releases import make_contents, make_release
 from devkit.rollouts import START, census, counts, rollouts, write_flat, write_trial
 from devkit.tasks import plain_task, write_folder
 from r2e_release.rollouts.rates import Tally, pass_at, rate
@@ -149,6 +151,30 @@ def test_a_rollout_belongs_to_the_first_marker_at_or_after_it(tmp_path, stamp, z
     document = census(tmp_path / "run", "--training-log", tmp_path / "log", "--timezone", zone)
     steps = [(item["step"], item["rate"]["attempts"]) for item in document["splits"]["all"]["steps"]]
     assert steps == [(0, 2), (1, 3), (None, 1)]
+    assert "binned by their file's time instead: 6" in document["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    "time", [START + 9, (START + 9) * 1000, "2025-03-01T00:00:09Z", "2025/03/01 00:00:09"]
+)
+def test_a_recorded_time_wins_over_the_files(tmp_path, time):
+    write_flat(tmp_path / "run", "t", 0, 1, time=START + 999, finished_at=time)
+    log = listing(tmp_path / "log", "2025-03-01 00:00:01 rollout 0:", "2025-03-01 00:01:00 rollout 1:")
+    document = census(tmp_path / "run", "--training-log", log, "--timezone", "UTC")
+    assert (document["splits"]["all"]["steps"][0]["step"], document["warnings"]) == (1, [])
+
+
+def test_a_releases_subsets_serve_as_splits(tmp_path):
+    contents = make_contents(tmp_path / "work", {"a": plain_task(), "b": plain_task()})
+    release = make_release(replace(contents, subsets={"train": ["a"], "held": ["b"]}), tmp_path / "release")
+    run = write_run(tmp_path / "run", {"a": [1], "b": [0]})
+    (warning,) = census(run, "--tasks", release)["warnings"]
+    assert "--split train" in warning
+    document = census(run, "--tasks", release, "--split", "train", "--split", "held")
+    assert ([task["split"] for task in document["tasks"].values()], document["warnings"]) == (
+        ["train", "held"],
+        [],
+    )
 
 
 @pytest.mark.parametrize(

@@ -166,9 +166,7 @@ def test_shards_roll_over(job, out, monkeypatch):
         f"Authorization: Bearer {made_up(48)}",
         f"WANDB_API_KEY={made_up(40, HEX)}",
         f"https://ci:{made_up(14)}@proxy.corp.test:3128",
-        "\n".join(
-            ["-----BEGIN RSA PRIVATE " + "KEY-----", *[made_up(64)] * 9, "-----END RSA PRIVATE KEY-----"]
-        ),
+        "\n".join([PEM.format("BEGIN"), *[made_up(64)] * 9, PEM.format("END")]),
     ],
     ids=range(9),
 )
@@ -185,7 +183,8 @@ def test_commit_ids_checksums_and_examples_are_not_secrets():
         f'sentry_sha = "{digest}"\n"task_checksum": "{digest}"',
         f"{digest}  api_key.py\n--hash=sha256:{digest}",
         f"cache_key = '{digest}'\ngithub.com/acme/token/commit/{commit}",
-        'url = "http://user:pass@localhost:8080"\n"api_key": "EMPTY"\napi_key = load_api_key_from_environment()',
+        'url = "http://user:pass@localhost:8080"\n"api_key": "EMPTY"',
+        "api_key = load_api_key_from_environment()",
         '"OPENAI_API_KEY": "${OPENAI_API_KEY}"\nAKIAIOSFODNN7EXAMPLE',
     ]
     assert Detector().scan({"file": "\n".join(lines).encode()}) == []
