@@ -147,6 +147,32 @@ def test_flat_rollouts_keep_their_own_tokens_and_mask(job, out):
     assert answered == {"role": "tool", "tool_call_id": "c", "content": "half a pair: \ud83d"}
 
 
+def test_an_archive_exports_like_its_folder(job, out):
+    write_trial(job, "a", 1, details=[DETAILS])
+    write_flat(job / "flat", "b_2", 0, 1)
+    write_flat(job / "flat", "unlisted", 0, 1)
+    packed, ids = job.with_suffix(".tgz"), job.with_suffix(".txt")
+    with tarfile.open(packed, "w:gz") as archive:
+        archive.add(job, "job")
+    ids.write_text("a\nb_2\n")
+    found = export(packed, out, "--tasks", ids), export(job, out.with_name("other"), "--tasks", ids)
+    first, second = ([row | {"provenance_json": None} for row in rows] for rows in found)
+    assert first == second
+    assert reasons(out) == [("a", None), ("b_2", None), ("unlisted", "not-listed")]
+
+
+def test_a_file_that_changes_after_its_scan_is_not_exported(job, out, monkeypatch):
+    trial, scan = write_trial(job, "t", 1), Detector.scan
+
+    def scan_then_write(self, files):
+        (trial / "agent/late.txt").write_text(TOKEN)
+        return scan(self, files)
+
+    monkeypatch.setattr(Detector, "scan", scan_then_write)
+    assert "changed while" in rollouts("export", job, "--all", "--out", out, status=2).stderr
+    assert not out.exists()
+
+
 def test_shards_roll_over(job, out, monkeypatch):
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 1)
     monkeypatch.setattr(shards, "SHARD_BYTES", 1)
