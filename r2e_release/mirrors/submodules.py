@@ -68,7 +68,7 @@ def _fetch_one(
         try:
             missing = remotes.fetch(into, remote, commits, "commit")
         except UnreachableError as error:
-            if remote.label == remotes.CONFIGURED:
+            if remote.label == remotes.CONFIGURED or not _may_be_gone(into, remote):
                 raise
             unreachable = error
             continue
@@ -85,6 +85,11 @@ def _fetch_one(
         why = "its host does not answer; add a copy to mirrors.remotes"
     linked.missing.update(dict.fromkeys(commits, why))
     return linked
+
+
+def _may_be_gone(repository: Repository, remote: Remote) -> bool:
+    """Not GitHub, nor a host that answers: then the fetch failed for a passing reason, like a full disk."""
+    return not github_name(remote.location) and not remotes.answers(repository, remote)
 
 
 def _submodules(repository: Repository, commits: Collection[str]) -> dict[Submodule, dict[str, str]]:

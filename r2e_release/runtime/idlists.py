@@ -12,6 +12,7 @@ from r2e_release.runtime.errors import InputError
 from r2e_release.runtime.text import read_text
 
 _ID_NAMES = ("taskid", "taskids", "task", "tasks", "taskname", "id", "ids", "path")  # the best first
+_SUM_LABELS = ("total", "grand total")
 _DELIMITERS = ",;\t|"
 _BLANKS = " \t\xa0\u200b\ufeff\x1a"
 _FORMS = "Give one id on each line, or a CSV, JSON or JSONL file with a task_id field."
@@ -19,7 +20,7 @@ _FORMS = "Give one id on each line, or a CSV, JSON or JSONL file with a task_id 
 
 def read_ids(path: Path) -> tuple[str, ...]:
     """The ids in `path`, each once, in their order there."""
-    text = read_text(path, "task list")
+    text = re.sub(r"\x1b\[[\d;]*m", "", read_text(path, "task list"))  # as `grep --color` leaves them
     if "\0" in text:
         raise InputError(f"{path} is not a text file", hint=f"Save a spreadsheet as CSV. {_FORMS}")
     if text.startswith("version https://git-lfs"):
@@ -27,7 +28,7 @@ def read_ids(path: Path) -> tuple[str, ...]:
     lines = [
         (number, line)
         for number, line in enumerate(text.split("\n"), 1)
-        if line.strip(_BLANKS + _DELIMITERS) and not line.lstrip(_BLANKS).startswith(("#", "//"))
+        if line.strip(_BLANKS + _DELIMITERS) and not line.lstrip(_BLANKS).startswith(("#", "//", "```"))
     ]
     is_json = bool(lines) and lines[0][1].lstrip(_BLANKS).startswith(("[", "{"))
     ids = _from_json(path, lines) if is_json else _from_rows(path, lines)
@@ -100,7 +101,9 @@ def _column(
     reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
-            if len(row) <= column:
+            if len(row) > 1 and reader.line_num == len(lines) and row[0].strip().lower() in _SUM_LABELS:
+                break
+            if len(row) <= column or not row[column].strip(_BLANKS):
                 raise csv.Error(f"the row has no {header[column]}")
             if row != header:  # files joined with `cat` repeat it
                 yield re.sub(r"""^(?:="(.*)"|'(.*))$""", r"\1\2", row[column])  # spreadsheets' marks for text

@@ -64,6 +64,8 @@ def read_origin(root: Table, files: TaskFiles) -> Origin:
                 f"{claims[0].file} names the repository {repository}, but {claim.file} names {name}"
             )
     checkout = next((claim.checkout for claim in claims if claim.checkout), None)
+    if [claim.file for claim in claims] == ["tests/config.json"] and not _uses_repo_folder(files):
+        return Origin(repository)  # SWE-bench's tasks have this file too, and their images hold the checkout
     if not checkout:
         checkout = f"{TESTBED}/repo" if any(claim.file in SWE_INFO for claim in claims) else TESTBED
     if not re.fullmatch(r"(/[\w.][\w. -]*)+", checkout) or posixpath.normpath(checkout) != checkout:
@@ -85,6 +87,13 @@ def repository_name(value: object) -> str | None:
         return None
     name = github_name(value) or value.strip().rstrip("/").removesuffix(".git")
     return name if _REPOSITORY.fullmatch(name) else None
+
+
+def _uses_repo_folder(files: TaskFiles) -> bool:
+    paths = ("instruction.md", "tests/test.sh", "solution/solve.sh")
+    return any(
+        re.search(rb"/testbed/repo\b|\bcd repo\b", files[path].data) for path in paths if path in files
+    )
 
 
 def _invalid(detail: str) -> TaskError:

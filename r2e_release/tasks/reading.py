@@ -46,7 +46,7 @@ def read_task(task_id: str, files: TaskFiles) -> Task:
         repository=origin.repository,
         base_commit=origin.base_commit,
         checkout=origin.checkout,
-        difficulty=str(difficulty) if isinstance(difficulty, (str, int, float)) else None,
+        difficulty=str(difficulty).strip().lower() if isinstance(difficulty, (str, int, float)) else None,
         settings=settings,
     )
     return Task(info, files)
@@ -101,9 +101,11 @@ def _folder(step: Step) -> str:
 
 
 def _check_no_pointers(files: TaskFiles) -> None:
+    """A pointer is meant in a repository's own file, and in the material of a task about Git LFS."""
+    is_the_topic = "instruction.md" in files and re.search(rb"\bLFS\b", files["instruction.md"].data)
+    meant = (PATCHED_FILES, "environment/", "tests/") if is_the_topic else (PATCHED_FILES,)
     for path, file in files.items():
-        # A fixed file may be a pointer because the repository holds one.
-        if len(file.data) < 1024 and _LFS_POINTER.match(file.data) and not path.startswith(PATCHED_FILES):
+        if len(file.data) < 1024 and _LFS_POINTER.match(file.data) and not path.startswith(meant):
             raise _invalid(f"{path} is a Git LFS pointer, not the file: run `git lfs pull` in the source")
 
 

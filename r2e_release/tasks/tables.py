@@ -150,7 +150,10 @@ def _parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise TaskError("invalid-task", f"task.toml is not valid TOML: {error}") from error
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else ""
+        shown = f": {line!a:.120}" if line else ""  # escaped, so that a no-break space or a curly quote shows
+        raise TaskError("invalid-task", f"task.toml is not valid TOML: {error}{shown}") from error
 
 
 def _size(value: object) -> int | None:

@@ -72,9 +72,8 @@ def test_submodules_come_from_the_mirror(superproject, run_hook, tmp_path, git_f
 def test_mirrors_may_belong_to_another_user(upstream, store, run_hook, shared_folder):
     shutil.copytree(store, shared_folder / "mirrors")
     (shared_folder / "mirrors").chmod(0o755)
-    done = run_hook(
-        shared_folder / "mirrors", upstream.commits[1], prefix=as_second_user(), folder=shared_folder
-    )
+    options = {"own": "git ls-remote https://github.com/acme/lib", "prefix": as_second_user()}
+    done = run_hook(shared_folder / "mirrors", upstream.commits[1], folder=shared_folder, **options)
     assert (done.returncode, done.stderr) == (0, "")
     assert (shared_folder / "test bed/lib.py").read_text() == "version = 1\n"
 

@@ -15,6 +15,7 @@ FORMS = {
         "cp1252"
     ),
     "tabs": "task_id\tn\nt-1\t1\n007\t1\nzwei größe\t1\n",
+    "pasted": "```\ntask_id,n\n\x1b[32mt-1\x1b[0m,1\n007,1\nzwei größe,1\nTotal,3\n```\n",
     "JSON": '[\n "t-1",\n "007",\n "zwei größe"\n]',
     "JSON records": '{"tasks": [{"task_id": "t-1"}, {"task_id": "007"}, {"task_id": "zwei größe"}]}',
     "census": '{"tasks": {"t-1": {}, "007": {}, "zwei größe": {}}}',
@@ -39,6 +40,7 @@ def test_an_empty_list_has_no_ids(tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
+        ("task_id,n\n,1\n", "ids:2: the row has no task_id"),
         ("a,1\nb,2\n", "ids:1: several columns"),
         ("n,task_id\n1,a\n2\n", "ids:3: the row has no task_id"),
         ('{"task_id": "a"}\n{"task_id": ', "ids:2: not valid JSON"),

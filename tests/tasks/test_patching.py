@@ -100,7 +100,8 @@ def test_a_set_up_section_inside_the_issue_is_the_issues_own(text):
         ),
         (f"{CLONE} && cd calc && git checkout -q {COMMIT}", "cd /testbed\ntrue && cd calc && true\n", "calc"),
         (
-            f"cd /testbed\n{CLONE} --depth 5 \\\n  x 2>&1\ngit -C x checkout {COMMIT}\ngit checkout {COMMIT} -- a",
+            f"cd /testbed\n{CLONE} --depth 5 \\\n  x 2>&1\ngit -C x checkout {COMMIT}\n"
+            f"git checkout {COMMIT} -- a",
             f"cd /testbed\ngit checkout {COMMIT} -- a\n",
             "x",
         ),

@@ -65,6 +65,10 @@ ORIGINS = {
         with_files(swe_gym(), {"instruction.md": "Fix it."}),
         ("getmoto/moto", COMMIT, "/testbed/repo"),
     ),
+    "swe-bench": (
+        with_files(swe_gym(), {"instruction.md": "Fix it.", "metadata.json": None}),
+        ("getmoto/moto", None, None),
+    ),
     "metadata": (metadata(), ("acme/calc", COMMIT, "/testbed")),
     "URL and upper case": (
         metadata("https://github.com/Acme/Calc.git", f'" {COMMIT.upper()}"'),
@@ -87,6 +91,7 @@ NOTE = "## Environment Setup\n\nThe repository is already in `/testbed`.\n\n---\
 FAULTS = {
     "no task.toml": (plain_task(extra={"task.toml": None}), "invalid-task", "task.toml is missing"),
     "broken TOML": (plain_task(toml="[agent\n"), "invalid-task", "line 1"),
+    "no-break space": (plain_task(toml="a =\xa01"), "invalid-task", r"'a =\xa01'"),
     "no tests": (plain_task(extra={"tests/test.sh": None}), "invalid-task", "tests/test.sh is missing"),
     "letter case": (
         plain_task(extra={"environment/Dockerfile": None, "environment/dockerfile": "FROM a"}),
@@ -160,6 +165,11 @@ def test_the_id_is_the_folders_name_whatever_task_toml_says(name):
 )
 def test_an_unusual_issue_is_not_empty(issue):
     assert read_task("t", r2e(issue=issue)).info.difficulty == "medium"
+
+
+def test_a_task_about_git_lfs_may_hold_a_pointer():
+    files = plain_task(instruction="Find the Git LFS pointers.", extra={"environment/logo.png": POINTER})
+    assert read_task("t", files).files == files
 
 
 def test_solution_files():

@@ -22,7 +22,8 @@ GOOD = {
         {},
     ),
     "modern": (
-        'schema_version = "1.4"\n[task]\nname = "a/b"\n[environment]\nmemory_mb = 2048\ncpus = 0.5\ngpus = 0\n'
+        'schema_version = "1.4"\n[task]\nname = "a/b"\n'
+        "[environment]\nmemory_mb = 2048\ncpus = 0.5\ngpus = 0\n"
         'workdir = "/w"\nnetwork_mode = "allowlist"\nallowed_hosts = ["*.example.com", "192.0.2.0/24"]\n'
         f'env = {{Name = "${{X:-y}}"}}\n{HEALTH}[solution]\nenv = {{A = "b"}}',
         {},

@@ -74,14 +74,18 @@ check_out() {
     make_repository "$checkout" "$commit" "$history" || exit
 }
 
+# What the task's own hook clones from GitHub comes from the mirrors, which may be another user's.
 run_own_hook() {
-    local hook
+    local hook status
     hook=$(dirname "${BASH_SOURCE[0]}")/@OWN_HOOK@
-    # What it clones from GitHub comes from the mirrors.
-    GIT_CONFIG_PARAMETERS="'url.${mirror%/*/*}/.insteadOf=https://github.com/'" bash "$hook" || {
-        echo "setup.sh: the task's own hook, $hook, exited with status $?" >&2
+    git config --global --add safe.directory '*' 2>/dev/null
+    GIT_CONFIG_PARAMETERS="'url.${mirror%/*/*}/.insteadOf=https://github.com/'" bash "$hook"
+    status=$?
+    git config --global --unset safe.directory '^\*$' 2>/dev/null
+    if [ "$status" != 0 ]; then
+        echo "setup.sh: the task's own hook, $hook, exited with status $status" >&2
         exit 1
-    }
+    fi
 }
 
 @FUNCTIONS@command -v git >/dev/null || fail "the image has no git"
