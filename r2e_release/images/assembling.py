@@ -5,28 +5,34 @@ from __future__ import annotations
 import dataclasses
 import errno
 import itertools
-import posixpath
-import urllib.parse
-from collections.abc import Callable
+import os
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from r2e_release.images import faults
-from r2e_release.images.bases import missing_layers
+from r2e_release.images.downloading import download
 from r2e_release.images.hostnetwork import host_network
-from r2e_release.images.once import turn_at
-from r2e_release.images.origins import http
 from r2e_release.images.packing import IMAGE_TIME
-from r2e_release.images.rootfs.changes import take_snapshot
+from r2e_release.images.pins import BasePin, missing_layers
 from r2e_release.images.rootfs.copying import CopyRules, copy, write_tree
-from r2e_release.images.rootfs.layers import shell_architecture, unpack_base
+from r2e_release.images.rootfs.layers import remove_damaged_layers, shell_architecture, unpack_base
 from r2e_release.images.rootfs.paths import FileProblem, Folder
 from r2e_release.images.rootfs.worker import Worker
 from r2e_release.images.running import CommandRunner, StepFailed
-from r2e_release.images.stepcache import replay_step, save_step, step_path
-from r2e_release.images.steps import BUILDER_VERSION, Copy, Download, Inputs, Recipe, Run, Stage, Step
+from r2e_release.images.stepcache import StepCache
+from r2e_release.images.steps import (
+    BUILDER_VERSION,
+    Copy,
+    Download,
+    Inputs,
+    Recipe,
+    Run,
+    RunMount,
+    Stage,
+    Step,
+)
 from r2e_release.runtime.errors import InfrastructureError, InputError, TaskError
-from r2e_release.runtime.files import remove
 from r2e_release.runtime.records import key_of
 from r2e_release.runtime.sandbox.programs import find_tool
 from r2e_release.runtime.sandbox.site import Site
@@ -35,6 +41,8 @@ from r2e_release.runtime.taskfiles import TaskFile, TaskFiles
 
 #: What a task's names and paths can cause on a sound machine.
 _TASK_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EEXIST, errno.EMLINK)
+#: While a site is open, a RUN that many Dockerfiles begin with fails once.
+_failures: weakref.WeakKeyDictionary[Site, dict[str, tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -61,8 +69,11 @@ class Assembler:
         self._network = host_network(folder / "host")
         self._hidden = {str(folder): "<scratch>", str(site.scratch): "<scratch>", str(store): "<work>"}
         self._runner = CommandRunner(site, worker, self._network, timeout_sec)
+        self._steps = StepCache(store, worker, [text.encode() for text in self._network.credentials])
+        self._failures = _failures.setdefault(site, {})
         self._built: dict[str, Tree] = {}
         self._caches: dict[str, Path] = {}
+        self._shared_caches = recipe.shared_caches()
 
     def scrub(self, text: str) -> str:
         """`text` with nothing of this machine in it."""
@@ -76,7 +87,11 @@ class Assembler:
 
     def assemble(self, stage: Stage) -> Tree:
         tree = Tree(self._new_folder(), key_of(BUILDER_VERSION, dataclasses.replace(stage, steps=()).key))
-        self._unpack_base(stage, tree.root)
+        self.log.append(
+            f"==> FROM {stage.base.reference} ({stage.base.digest})" if stage.base else "==> FROM scratch"
+        )
+        if stage.base:
+            self._unpack_base(stage.base, tree.root)
         for step in stage.steps:
             try:
                 self._carry_out(step, stage.architecture, tree)
@@ -86,7 +101,9 @@ class Assembler:
                 if isinstance(error, OSError) and error.errno not in _TASK_ERRORS:
                     raise
                 problem = error.strerror if isinstance(error, OSError) else error
-                raise self.failure(f"{step.where}: {step.text.split()[0]} failed: {problem}") from None
+                raise self.failure(
+                    f"{step.where}: {step.text.split()[0].upper()} failed: {problem}"
+                ) from None
             except InfrastructureError as error:
                 raise InfrastructureError(
                     self.scrub(f"{step.where}: {error.message}"), hint=error.hint
@@ -98,37 +115,37 @@ class Assembler:
         self.worker.call(Path.mkdir, folder)
         return folder
 
-    def _unpack_base(self, stage: Stage, root: Path) -> None:
-        base = stage.base
-        self.log.append(f"==> FROM {base.reference}@{base.digest}" if base else "==> FROM scratch")
-        if base is None:
-            return
+    def _unpack_base(self, base: BasePin, root: Path) -> None:
+        name, again = base.reference, "Run the build again: its fetch stage gets what is missing."
         if missing_layers(base, self.store):
-            raise InputError(
-                f"the base {base.reference} has not been fetched", hint="Run the fetch stage first."
-            )
+            raise InputError(f"the base {name} has not been fetched", hint=again)
         try:
             self.worker.call(unpack_base, base, self.store, root, find_tool("unsquashfs"))
         except FileProblem as error:
-            raise self.failure(f"the base {base.reference}: {error}") from None
+            if remove_damaged_layers(base, self.store):
+                raise InfrastructureError(f"a stored layer of {name} was damaged", hint=again) from None
+            if base.repository:
+                raise self.failure(f"the base {name}: {error}") from None
+            raise InputError(f"images.bases: the file for {name}: {error}", hint="Make it again.") from None
         found = self.worker.call(shell_architecture, root) if base.kind == "tar" else None
-        if found not in (None, stage.architecture):
+        if found not in (None, base.architecture):
             raise InputError(
-                f"images.bases: the file for {base.reference} is for {found}, not {stage.architecture}",
+                f"images.bases: the file for {name} is for {found}, not {base.architecture}",
                 hint="Give each architecture its own file: {arch} in a path stands for its name.",
             )
 
     def _carry_out(self, step: Step, architecture: str, tree: Tree) -> None:
         action = step.action
-        inputs = [action.inputs] if isinstance(action, Copy) else []
-        inputs += [mount.inputs for mount in action.mounts] if isinstance(action, Run) else []
+        mounts = action.mounts if isinstance(action, Run) else ()
+        inputs = [action.inputs] if isinstance(action, Copy) else [mount.inputs for mount in mounts]
         states = [self._stage_tree(it.stage).state for it in inputs if it.stage]
+        caches = {it.cache_id: self._source(it, tree) for it in mounts if it.cache_id in self._shared_caches}
         self.log.append(f"==> {step.text}")
-        tree.state, tree.time = key_of(tree.state, action, states), tree.time + 2
+        tree.state, tree.time = key_of(tree.state, action, states, sorted(caches)), tree.time + 2
         if isinstance(action, Run):
-            self._cached(tree, lambda: self._run(action, architecture, tree))
+            self._cached(tree, lambda: self._run(action, architecture, tree), caches)
         elif isinstance(action, Download):
-            self._cached(tree, lambda: self._download(action, tree))
+            self._cached(tree, lambda: self._download(action, tree), {})
         elif isinstance(action, Copy):
             self.worker.call(
                 copy, self._lay_out(action.inputs, tree), action.sources, tree.root, action.rules
@@ -136,15 +153,8 @@ class Assembler:
         else:
             self.worker.call(Folder(tree.root).make_folders, action.path)
 
-    def _cached(self, tree: Tree, work: Callable[[], str]) -> None:
-        path = step_path(self.store, tree.state)
-        with turn_at(path):
-            result = self.worker.call(replay_step, path, tree.root)
-            if result is None:
-                before = self.worker.call(take_snapshot, tree.root)
-                log = self.scrub(work())
-                forbidden = [credential.encode() for credential in self._network.credentials]
-                result = self.worker.call(save_step, path, tree.root, before, log, forbidden)
+    def _cached(self, tree: Tree, work: Callable[[], str], caches: Mapping[str, Path]) -> None:
+        result = self._steps.apply(tree.state, tree.root, lambda: self.scrub(work()), caches)
         tree.state = result.token
         self.log += filter(None, [result.log.rstrip("\n")])
 
@@ -163,50 +173,40 @@ class Assembler:
         self.worker.call(write_tree, files, folder, tree.time)
         return folder
 
+    def _source(self, mount: RunMount, tree: Tree) -> Path:
+        """The host's side of a RUN's mount."""
+        if mount.cache_id in self._caches:
+            return self._caches[mount.cache_id]
+        if mount.kind == "bind" or mount.inputs.stage:
+            folder = self._lay_out(mount.inputs, tree)
+            source = self.worker.call(Folder(folder).locate, mount.source)
+            if not self.worker.call(Path.exists, source):
+                raise FileProblem(f"the mount's source {mount.source} does not exist")
+            if mount.inputs.stage and mount.writable:
+                source = self._new_folder() / "copy"
+                self.worker.call(copy, folder, [mount.source], source.parent, CopyRules("/copy"))
+        else:
+            source = self._new_folder()
+            source.chmod(0o1777 if mount.kind == "tmpfs" else 0o755)
+        if mount.cache_id:
+            self._caches[mount.cache_id] = source
+        return source
+
     def _run(self, action: Run, architecture: str, tree: Tree) -> str:
-        mounts = []
-        for mount in action.mounts:
-            if mount.kind == "cache" and mount.cache_id in self._caches:
-                source = self._caches[mount.cache_id]
-            elif mount.kind == "bind" or mount.inputs.stage:
-                folder = self._lay_out(mount.inputs, tree)
-                source = self.worker.call(Folder(folder).locate, mount.source)
-                if not self.worker.call(Path.exists, source):
-                    raise FileProblem(f"the mount's source {mount.source} does not exist")
-                if mount.inputs.stage and mount.writable:
-                    private = self._new_folder()
-                    self.worker.call(copy, folder, [mount.source], private, CopyRules("/copy"))
-                    source = private / "copy"
-            else:
-                source = self._new_folder()
-                source.chmod(0o1777 if mount.kind == "tmpfs" else 0o755)
-            if mount.kind == "cache":
-                self._caches[mount.cache_id] = source
-            mounts.append(Mount(source, mount.target, mount.writable))
-        return self._runner.run(action, architecture, tree.root, mounts, self._new_folder())
+        key = key_of(self.store, tree.state, self._runner.timeout_sec)
+        if key in self._failures:
+            raise StepFailed(*self._failures[key])
+        mounts = [Mount(self._source(it, tree), it.target, it.writable) for it in action.mounts]
+        try:
+            return self._runner.run(action, architecture, tree.root, mounts, self._new_folder())
+        except StepFailed as error:
+            self._failures[key] = (error.problem, error.output[-(64 << 10) :])
+            raise
 
     def _download(self, action: Download, tree: Tree) -> str:
-        try:
-            address = urllib.parse.urlsplit(action.url)
-        except ValueError as error:
-            raise FileProblem(f"{action.url} is not a URL: {error}") from None
-        name = posixpath.basename(urllib.parse.unquote(address.path).rstrip("/"))
-        name = "download" if name in ("", ".", "..") or "\0" in name else name
-        try:
-            response = http.get(action.url, address.hostname or "the server")
-        except http.Unreachable as error:
-            if faults.network_works():
-                raise FileProblem(error.message) from None
-            raise
-        if response.status_code != 200:
-            response.close()
-            raise FileProblem(f"{action.url} answered {response.status_code} {response.reason}")
         folder = self._new_folder()
-        algorithm = (action.checksum or "sha256").partition(":")[0]
-        digest = http.save(response, folder / name, action.url, algorithm)
-        if action.checksum not in (None, digest):
-            raise FileProblem(f"{action.url} has the checksum {digest}, not {action.checksum}")
-        (folder / name).chmod(0o600)
+        log = download(action, folder)
+        for file in folder.iterdir():
+            os.utime(file, (tree.time, tree.time))
         self.worker.call(copy, folder, ["*"], tree.root, action.rules)
-        remove(folder)
-        return f"{action.url} has the checksum {digest}"
+        return log

@@ -13,7 +13,7 @@ from r2e_release.images.origins import local, oci
 from r2e_release.images.origins.http import Unreachable
 from r2e_release.images.origins.references import Reference, parse_reference, split_platform
 from r2e_release.images.origins.registry import Repository
-from r2e_release.images.pins import BasePin, blob_path
+from r2e_release.images.pins import BasePin, blob_path, missing_layers
 from r2e_release.runtime.errors import InputError, TaskError
 from r2e_release.runtime.files import publishing
 
@@ -67,10 +67,6 @@ def fetch_base(pin: BasePin, options: ImageOptions, store: Path) -> None:
         with turn_at(blob_path(store, pin.digest)):
             if missing := missing_layers(pin, store):
                 local.copy_blobs(origin, pin, missing, store)
-
-
-def missing_layers(pin: BasePin, store: Path) -> list[str]:
-    return [digest for digest in pin.layers if not blob_path(store, digest).exists()]
 
 
 def base_origin(name: str, architecture: str, options: ImageOptions) -> Path | Reference:

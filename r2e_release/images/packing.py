@@ -29,6 +29,7 @@ def pack_image(
     root: Path, config: ImageConfig, architecture: str, compression: str, mksquashfs: Path, target: Path
 ) -> None:
     """Changes `root`: it gains Apptainer's metadata and mount points, and its .pyc files the fixed time."""
+    root.chmod(0o755)
     _add_mount_points(Folder(root))
     _write_metadata(root / METADATA, config)
     bytecode = []
@@ -42,7 +43,7 @@ def pack_image(
         [
             *(mksquashfs, root, target, "-noappend", "-offset", str(FILESYSTEM_OFFSET)),
             *_COMPRESSORS[compression],
-            *("-all-root", "-root-mode", "755", "-no-xattrs"),
+            *("-all-root", "-no-xattrs"),
             *("-mkfs-time", str(IMAGE_TIME), "-all-time", str(IMAGE_TIME)),
             *("-processors", str(len(os.sched_getaffinity(0))), "-mem", "256M"),
             *("-exit-on-error", "-no-progress", "-quiet"),
@@ -68,7 +69,6 @@ def _add_mount_points(tree: Folder) -> None:
 
 
 def _write_metadata(folder: Path, config: ImageConfig) -> None:
-    """As in an image that Apptainer pulled, the caller's `--env` wins over the image's variables."""
     remove(folder)
     for name in ("", "env", "libs"):
         (folder / name).mkdir()
@@ -79,6 +79,8 @@ def _write_metadata(folder: Path, config: ImageConfig) -> None:
         if name.isascii() and name.isidentifier()
     ]
     _write(folder / "env/10-docker2singularity.sh", "#!/bin/sh\n" + "".join(variables), 0o755)
+    # Apptainer applies the caller's --env after a script of this name.
+    _write(folder / "env/99-base.sh", Path(__file__).with_name("99-base.sh").read_text(), 0o755)
     default = f"[ $# -gt 0 ] || set -- {shlex.join(config.command or (() if config.entrypoint else ['sh']))}"
     _write(folder / "runscript", f'#!/bin/sh\n{default}\nexec {shlex.join(config.entrypoint)} "$@"\n', 0o755)
     _write(folder / "labels.json", "{}\n", 0o644)

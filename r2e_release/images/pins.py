@@ -55,7 +55,12 @@ class BasePin:
     config: ImageConfig = field(default_factory=ImageConfig)
     repository: str | None = None  # registry/name
     index_digest: str | None = None  # what the tag pointed at: it covers every architecture
+    notes: tuple[str, ...] = ()  # what could not be carried over from the base
 
 
 def blob_path(store: Path, digest: str) -> Path:
     return store / "blobs" / digest.replace(":", "-")
+
+
+def missing_layers(pin: BasePin, store: Path) -> list[str]:
+    return [digest for digest in pin.layers if not blob_path(store, digest).exists()]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from r2e_release.images import faults
 from r2e_release.images.hostnetwork import HOST_MOUNT, HostNetwork
-from r2e_release.images.rootfs.paths import Folder
+from r2e_release.images.rootfs.paths import FileProblem, Folder
 from r2e_release.images.rootfs.worker import Worker
 from r2e_release.images.steps import Run
 from r2e_release.runtime.architecture import host_architecture
@@ -41,7 +41,7 @@ class CommandRunner:
             (folder / "script").write_text(action.script, encoding="utf-8")
             (folder / "script").chmod(0o755)
             arguments, mounts = (f"{_SCRIPT_FOLDER}/script",), [*mounts, Mount(folder, _SCRIPT_FOLDER)]
-        self.worker.call(Folder(root).make_folders, action.workdir)
+        self.worker.call(_prepare, root, action.workdir, mounts)
         spec = SandboxSpec(
             image=root,
             in_place=True,
@@ -68,6 +68,18 @@ class CommandRunner:
         raise StepFailed(
             f"RUN exited with status {result.status}: {_last_words(output)}".rstrip(": "), output
         )
+
+
+def _prepare(root: Path, workdir: str, mounts: Sequence[Mount]) -> None:
+    """A mount that cannot fit is the task's fault. A sandbox that fails to start would blame the machine."""
+    tree = Folder(root)
+    tree.make_folders(workdir)
+    wanted = dict.fromkeys(("/dev", "/etc", "/proc", "/sys", "/.singularity.d"), True)
+    for target, is_folder in (wanted | {it.target: it.source.is_dir() for it in mounts}).items():
+        path = tree.locate(target)
+        found = next(it for it in (path, *path.parents) if it.exists())
+        if found.is_dir() != (is_folder or found != path):
+            raise FileProblem(f"cannot mount a {'folder' if is_folder else 'file'} at {target}")
 
 
 def _last_words(output: str) -> str:

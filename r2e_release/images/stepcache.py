@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from r2e_release.images.rootfs.changes import Snapshot, append_changes
+from r2e_release.images.once import turn_at
+from r2e_release.images.rootfs.changes import Snapshot, append_changes, take_snapshot
 from r2e_release.images.rootfs.paths import FileProblem
 from r2e_release.images.rootfs.unpacking import unpack
+from r2e_release.images.rootfs.worker import Worker
 from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.files import publishing
+from r2e_release.runtime.records import dump, key_of
 
 FORMAT_VERSION = 1
 
@@ -27,20 +30,41 @@ class StepResult:
     log: str
 
 
-def step_path(store: Path, key: str) -> Path:
-    return store / "steps" / f"{key[:32]}.v{FORMAT_VERSION}"
+@dataclass(frozen=True)
+class StepCache:
+    store: Path
+    worker: Worker
+    forbidden: Sequence[bytes]  # no stored file may hold one of these
+
+    def apply(self, key: str, root: Path, work: Callable[[], str], caches: Mapping[str, Path]) -> StepResult:
+        """Change `root` as the step did before, or else by `work`, which returns its log.
+
+        `caches` are the cache mounts that another step counts on, by id. Their changes are kept too.
+        """
+        path = self._path(key)
+        with turn_at(path):
+            if result := self.worker.call(_replay, path, root):
+                for name, folder in caches.items():
+                    self.worker.call(_replay, self._path(key_of(result.token, name)), folder)
+                return result
+            before = {folder: self.worker.call(take_snapshot, folder) for folder in (root, *caches.values())}
+            result = StepResult(os.urandom(16).hex(), work())
+            targets = {self._path(key_of(result.token, name)): folder for name, folder in caches.items()}
+            for target, folder in {**targets, path: root}.items():
+                self.worker.call(_save, target, result, folder, before[folder], self.forbidden)
+            return result
+
+    def _path(self, key: str) -> Path:
+        return self.store / "steps" / f"{key[:32]}.v{FORMAT_VERSION}"
 
 
-def save_step(path: Path, root: Path, before: Snapshot, log: str, forbidden: Sequence[bytes]) -> StepResult:
-    result = StepResult(os.urandom(16).hex(), log)
+def _save(path: Path, result: StepResult, root: Path, before: Snapshot, forbidden: Sequence[bytes]) -> None:
     with publishing(path) as private:
-        private.write_text(json.dumps({"token": result.token, "log": log}) + "\n")
+        private.write_text(json.dumps(dump(result)) + "\n")
         append_changes(root, before, private, forbidden)
-    return result
 
 
-def replay_step(path: Path, root: Path) -> StepResult | None:
-    """Apply a stored step to `root`. None where there is none."""
+def _replay(path: Path, root: Path) -> StepResult | None:
     try:
         stream = path.open("rb")
     except FileNotFoundError:

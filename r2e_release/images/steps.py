@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -93,3 +94,9 @@ class Recipe:
     config: ImageConfig
     stages: Mapping[str, Stage]  # those that steps read, by key
     notes: tuple[str, ...]
+
+    def shared_caches(self) -> set[str]:
+        """The ids of the cache mounts through which one RUN can hand files to another."""
+        actions = [step.action for stage in (self.final, *self.stages.values()) for step in stage.steps]
+        uses = Counter(mount.cache_id for it in actions if isinstance(it, Run) for mount in it.mounts)
+        return {name for name, count in uses.items() if name and count > 1}

@@ -14,15 +14,20 @@ from r2e_release.images.options import ImageOptions
 from r2e_release.runtime.files import remove
 from r2e_release.runtime.sandbox.site import Site
 
+APPLETS = "busybox awk cat chmod chown cp env id ln ls mkdir mkfifo mv rm sh sleep touch uname wc wget"
+
 
 @pytest.fixture(scope="session")
 def busybox_tar():
     def make(path):
         with tempfile.TemporaryDirectory() as root:
             busybox_root(Path(root))
+            for applet in Path(root, "bin").iterdir():  # hundreds of links would slow every build
+                if applet.name not in APPLETS.split():
+                    applet.unlink()
             subprocess.run(["tar", "-cf", path, "-C", root, *sorted(os.listdir(root))], check=True)
 
-    return made_once("bases/busybox.tar", make)
+    return made_once("bases/small-busybox.tar", make)
 
 
 @pytest.fixture(scope="session")

@@ -169,7 +169,7 @@ class _Reader:
             if dollar or name in _HARBOR_VARIABLES:
                 return dollar or _HARBOR_VARIABLES[name]
             if operator and operator.endswith("-"):
-                return default
+                return default.replace("$$", "$")
             if name != "CONTEXT_DIR" and not name.startswith(("HOST_", "MAIN_IMAGE", "PREBUILT_IMAGE")):
                 self.note(f"{self.where(node)}: ${name} is empty; the host's variables reach no image")
             return ""

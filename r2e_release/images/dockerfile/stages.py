@@ -153,6 +153,7 @@ class _Reader:
                     f"the image {name} is named only through a base image"
                 ) from None
         config = pin.config if pin else ImageConfig()
+        self.notes += (f"the base {name}: {note}" for note in (pin.notes if pin else ()))
         config = dataclasses.replace(config, env={"PATH": DEFAULT_PATH, **config.env})
         guessing = pin is None and name != "scratch"
         return Scope(architecture, pin, config, self.context, self.find_stage, self.notes, guessing)

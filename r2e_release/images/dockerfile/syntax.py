@@ -79,6 +79,8 @@ def _instruction(node: buildkit.DockerfileInstruction, path: str, escape: str) -
     arguments = node.args
     if node.name in ("ENV", "LABEL"):
         arguments = [word for index, word in enumerate(arguments) if index % 3 != 2]
+    if node.json and re.search("[\0\ud800-\udfff]", "".join(arguments)):
+        raise TaskError("invalid-task", f"{path}:{node.start_line}: an escape gives NUL or invalid Unicode")
     heredocs = tuple(
         Heredoc(it.name, buildkit.chomp_heredoc_content(it.content) if it.chomp else it.content, it.expand)
         for it in node.heredocs

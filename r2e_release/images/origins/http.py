@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-import time
 from collections.abc import Mapping
 from pathlib import Path
+from time import sleep
 from typing import TYPE_CHECKING
 
 from r2e_release.runtime.errors import InfrastructureError
@@ -42,7 +42,7 @@ def get(url: str, what: str, *, headers: Mapping[str, str] | None = None) -> req
         except requests.RequestException as error:
             if attempt >= 1:
                 raise Unreachable(f"cannot reach {what}: {_cause(error)}", hint=_HINT) from None
-            time.sleep(0.5)
+            sleep(0.5)
             continue
         if response.status_code not in _BUSY:
             return response
@@ -51,7 +51,7 @@ def get(url: str, what: str, *, headers: Mapping[str, str] | None = None) -> req
         wait = float(asked) if asked.isdecimal() else 2.0**attempt
         if wait > LONGEST_WAIT_SEC or attempt == ATTEMPTS - 1:
             break
-        time.sleep(wait)
+        sleep(wait)
     raise InfrastructureError(
         f"{what} keeps answering {response.status_code} {response.reason}",
         hint="Run the build again later. For a registry's rate limit, log in or set images.registry_mirrors.",

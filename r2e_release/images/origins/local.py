@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import posixpath
+import re
 import shutil
 import tarfile
 from collections.abc import Collection, Iterator
@@ -12,13 +15,22 @@ from pathlib import Path
 from typing import IO
 
 from r2e_release.images import sif
+from r2e_release.images.dockerfile.syntax import Instruction
 from r2e_release.images.origins import oci
-from r2e_release.images.pins import BasePin, ImageConfig, blob_path
+from r2e_release.images.pins import DEFAULT_PATH, BasePin, ImageConfig, blob_path
 from r2e_release.images.rootfs.paths import FileProblem
 from r2e_release.images.rootfs.unpacking import open_tar
+from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.files import publishing, sha256_file
+from r2e_release.runtime.process import run
+from r2e_release.runtime.sandbox.programs import find_tool
+from r2e_release.runtime.text import decode
 
 _LARGEST_DOCUMENT = 4 << 20
+_SIF_SCRIPTS = ("10-docker2singularity.sh", "90-environment.sh", "91-environment.sh")
+_ASSIGNMENT = re.compile(
+    r"""\s*(?:export\s+)?(\w+)=("\$\{\w+:-".*"\}"|(?:'[^']*'|"[^"`(]*"|[^\s'"`(;&|])*)\s*"""
+)
 _ARCHIVE_NAMES = {".", "blobs", "index.json", "oci-layout", "manifest.json", "repositories"}
 
 
@@ -27,7 +39,8 @@ def pin_file(path: Path, reference: str, architecture: str) -> BasePin:
     digest = f"sha256:{sha256_file(path)}"
     try:
         if sif.is_sif(path):
-            return BasePin(reference, architecture, "sif", digest, (digest,), _sif_config(path, architecture))
+            config, notes = _sif_config(path, architecture)
+            return BasePin(reference, architecture, "sif", digest, (digest,), config, notes=notes)
         archive = _Archive(path)
         if contents := archive.contents(architecture):
             return BasePin(reference, architecture, "oci-archive", digest, contents.layers, contents.config)
@@ -61,11 +74,23 @@ def _copy(stream: IO[bytes], digest: str, store: Path) -> None:
             raise oci.BadImage("it has changed since it was locked")
 
 
-def _sif_config(path: Path, architecture: str) -> ImageConfig:
+def _sif_config(path: Path, architecture: str) -> tuple[ImageConfig, tuple[str, ...]]:
+    """A definition file's %environment is a shell script, of which plain assignments can be carried over."""
     found = sif.read_sif(path)
     if found.architecture not in (None, architecture):
         raise oci.BadImage(f"it is for {found.architecture}, not {architecture}")
-    return ImageConfig.from_oci(found.config)
+    config = ImageConfig.from_oci(found.config)
+    env, notes = {"PATH": DEFAULT_PATH, **config.env}, []
+    for name in _SIF_SCRIPTS[1 if found.config else 0 :]:
+        arguments = ["-o", str(found.offset), "-cat", str(path), f".singularity.d/env/{name}"]
+        for line in decode(run([find_tool("unsquashfs"), *arguments], check=False).stdout).splitlines():
+            if match := _ASSIGNMENT.fullmatch(line):
+                with contextlib.suppress(TaskError):
+                    env[match[1]] = Instruction(name, "ENV", ()).expand(match[2], env)
+                    continue
+            if not re.fullmatch(r"\s*(#.*|export( \w+)+\s*)?", line):
+                notes.append(f"this line of its environment script is not run: {line.strip()}")
+    return dataclasses.replace(config, env=env), tuple(notes)
 
 
 def _members(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, IO[bytes] | None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import urllib.parse
 from collections.abc import Mapping
@@ -63,6 +64,8 @@ class _Endpoint:
         if not parts.scheme and parts.hostname in _LOOPBACK:
             self.schemes = ["http", "https"]  # as under Docker, a registry on loopback needs no TLS
         self.named_by_user = named_by_user
+        login = urllib.parse.unquote(parts.netloc.rpartition("@")[0])
+        self.own_credentials = base64.b64encode(login.encode()).decode()
         self.what = f"the registry {self.host}"
         self.headers = {"Accept": ", ".join(MEDIA_TYPES)}
 
@@ -93,7 +96,9 @@ class _Endpoint:
     def _log_in(self, challenge: str) -> None:
         from oras.auth.utils import parse_auth_header
 
-        basic = basic_credentials(canonical_registry(self.host), named_by_user=self.named_by_user)
+        basic = self.own_credentials or basic_credentials(
+            canonical_registry(self.host), named_by_user=self.named_by_user
+        )
         login = {"Authorization": f"Basic {basic}"} if basic else {}
         if not challenge.lower().startswith("bearer"):
             self.headers |= login

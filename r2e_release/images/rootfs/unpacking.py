@@ -70,6 +70,8 @@ def unpack(stream: io.BufferedReader, root: Path, *, under: str = "", whiteouts:
     with open_tar(stream) as archive:
         for member in archive:
             unpacker.add(archive, member)
+        while whiteouts and archive.fileobj and archive.fileobj.read(1 << 20):
+            pass  # the compression's checksum comes last
     unpacker.finish()
 
 
