@@ -1,8 +1,8 @@
 """A whole build at the reference size, against one of a tenth of it.
 
-Each has 8 repositories and 4 images, starts from an empty work folder, and runs every stage with the audits on.
-Every task has its own commit and hook. One in 128 is R2E-shaped, with pip and pytest; the others grade with grep,
-so that the times are ours rather than the tasks'.
+Each has 8 repositories and 4 images, starts from an empty work folder, and runs every stage and the audits.
+Every task has its own commit and hook. One in 128 is R2E-shaped, with pip and pytest. The others grade with
+grep, so that the times are ours rather than the tasks'.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""`python -m devkit.demo FOLDER debian|registry` writes the demo's source and prints its release.yaml path."""
+"""`python -m devkit.demo FOLDER debian|registry` writes the demo's source and prints its config's path."""
 
 import sys
 from pathlib import Path

@@ -77,3 +77,4 @@ fi
 [ -d "$root/.venv" ] && [ ! -L "$root/.venv" ] || ln -sfn "$venv" "$root/.venv"
 export PATH=$venv/bin:$PATH
 export HARBOR_TELEMETRY=0 LITELLM_LOCAL_MODEL_COST_MAP=True
+unset PYTHONDONTWRITEBYTECODE # tests start the tool hundreds of times
