@@ -71,8 +71,9 @@ def read_jsonl(path: Path) -> Iterator[Any]:
 
 def sha256_file(path: Path) -> str:
     digest = hashlib.sha256()
-    buffer = memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as stream:
+        # Large reads, because after each one a thread may have to wait for the interpreter's lock.
+        buffer = memoryview(bytearray(min(os.fstat(stream.fileno()).st_size + 4096, 16 << 20)))
         while size := stream.readinto(buffer):
             digest.update(buffer[:size])
     return digest.hexdigest()
