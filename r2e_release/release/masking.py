@@ -7,9 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
+from r2e_release.images.hostnetwork import pip_settings
+
 MASK = "<builder>"
 URL_PASSWORD = re.compile(r"://[^\s/:@\"'<>]*:(?P<password>(?!\*+@)[^\s/@\"'<>]+)@(?=[\w\[])")
-_NETWORK_VARIABLE = re.compile(r"(?i)(https?|all|ftp)_proxy|(pip|uv)_\w*index\w*|npm_config_registry")
+_NETWORK_VARIABLE = re.compile(
+    r"(?i)(https?|all|ftp)_proxy|pip_proxy|(pip|uv)_[\w-]*index[\w-]*|npm_config_registry"
+)
 #: Passwords in the URLs of test suites and manuals, and stand-ins such as `${TOKEN}` or `%s`.
 _EXAMPLE = re.compile(r"(?i).{1,4}|(my|your|test|proxy)?[-_]?(pass(w(or)?d)?|secret|token)\d?|[$%{].*")
 
@@ -44,7 +48,8 @@ def _whole_words(strings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _network_names() -> Iterator[str]:
-    for name, value in os.environ.items():
+    pip = {f"pip_{name}": value for name, value in pip_settings().items()}
+    for name, value in {**pip, **os.environ}.items():
         for url in value.split() if _NETWORK_VARIABLE.fullmatch(name) else ():
             try:
                 parts = urlsplit(url if "//" in url else f"//{url}")

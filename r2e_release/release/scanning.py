@@ -45,6 +45,7 @@ _RECORDS = (
     layout.TRIALS,
     layout.SUMMARY,
 )
+_TAR, _ZIP = b"ustar", b"PK\3\4"
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -127,29 +128,34 @@ class Scanner:
             yield from self._inside(stream, name, 0)
 
     def _inside(self, stream: Any, name: str, depth: int) -> Iterator[str]:
-        """A task may hold a broken archive on purpose: that is read as far as it goes."""
-        start = stream.peek(512) if depth < _DEEPEST else b""
-        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-        with contextlib.suppress(*(_NOT_AN_ARCHIVE if depth else ())):
-            if opener:
-                with opener(stream) as plain:
-                    yield from self._inside(plain, name, depth + 1)
-            elif start[257:262] == b"ustar":
-                with tarfile.open(fileobj=stream, mode="r|") as tar:
-                    for member in members(tar):
-                        if member.isfile():
-                            yield from self._inside(
-                                tar.extractfile(member), f"{name} > {member.name}", depth + 1
-                            )
-            elif start.startswith(b"PK\3\4"):
-                with tempfile.SpooledTemporaryFile(256 << 20) as copy:
-                    shutil.copyfileobj(stream, copy)
-                    with zipfile.ZipFile(copy) as archive:
-                        for entry in archive.infolist():
-                            with archive.open(entry) as inner:
-                                yield from self._inside(inner, f"{name} > {entry.filename}", depth + 1)
-            else:
-                yield from self._plain(stream, name, _LONGEST)
+        kind = _kind(stream) if depth < _DEEPEST else None
+        if kind is None:
+            yield from self._plain(stream, name, _LONGEST)
+        elif kind == _TAR:
+            with tarfile.open(fileobj=stream, mode="r|") as tar:
+                for member in filter(tarfile.TarInfo.isfile, members(tar)):
+                    yield from self._member(tar.extractfile(member), f"{name} > {member.name}", depth + 1)
+        elif kind == _ZIP:
+            with zipfile.ZipFile(stream) as archive:
+                for entry in archive.infolist():
+                    with archive.open(entry) as inner:
+                        yield from self._member(inner, f"{name} > {entry.filename}", depth + 1)
+        else:
+            with _DECOMPRESSORS[kind](stream) as plain:
+                yield from self._inside(plain, name, depth + 1)
+
+    def _member(self, stream: Any, name: str, depth: int) -> Iterator[str]:
+        """What looks like an archive may be none, or be broken on purpose, so its own bytes are read too."""
+        if _kind(stream) is None:
+            yield from self._plain(stream, name, _LONGEST)
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            yield from self._plain(copy, name)
+            copy.seek(0)
+            with contextlib.suppress(*_NOT_AN_ARCHIVE):
+                yield from self._inside(copy, name, depth)
 
     def _plain(self, stream: Any, name: str, limit: float = float("inf")) -> list[str]:
         labels: set[str] = set()
@@ -193,6 +199,14 @@ class Scanner:
                 if found is None:
                     raise InfrastructureError(f"git cannot read the objects of {name}")
                 yield from found
+
+
+def _kind(stream: Any) -> bytes | None:
+    """The signature of the archive or compression that it starts with."""
+    start = stream.peek(512)
+    if start[257:262] == _TAR:
+        return _TAR
+    return next((magic for magic in (_ZIP, *_DECOMPRESSORS) if start.startswith(magic)), None)
 
 
 @contextlib.contextmanager

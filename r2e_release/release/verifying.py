@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +51,27 @@ def verify(path: Path) -> list[Problem]:
             Problem("invalid", layout.MANIFEST, "it is not a release's manifest")
         ]
     release = open_release(path)
-    problems = check_checksums(release.root)
-    damaged = {problem.path for problem in problems if problem.kind != "extra"}
+    with ThreadPoolExecutor(1) as pool:  # hash the large files while the manifests are read
+        bulk = pool.submit(check_checksums, release.root, extras=False, only=_is_bulk)
+        problems = check_checksums(release.root, only=lambda path: not _is_bulk(path))
+        problems += _check_manifests(
+            release, {problem.path for problem in problems if problem.kind != "extra"}
+        )
+        return sorted(dict.fromkeys([*problems, *bulk.result()]), key=lambda problem: problem.path)
+
+
+def _is_bulk(path: str) -> bool:
+    return path.endswith((".sif", ".pack", ".tar"))
+
+
+def _check_manifests(release: Release, damaged: set[str]) -> list[Problem]:
+    """Those that are `damaged` have been reported, and are not read."""
     if layout.CHECKSUMS in damaged or layout.MANIFEST in damaged:
-        return problems
+        return []
     found = list(_check_schema(release.root, layout.MANIFEST, SCHEMAS[layout.MANIFEST]))
     if found:
-        return problems + found
-    digests = read_checksums(release.root)
-    found += _check_listing(release, digests)
+        return found
+    found += _check_listing(release, read_checksums(release.root))
     damaged |= {problem.path for problem in found if problem.kind == "missing"}
     schemas = SCHEMAS | {layout.subset_path(name): "subset" for name in release.subsets}
     for file, schema in schemas.items():
@@ -69,7 +82,7 @@ def verify(path: Path) -> list[Problem]:
             found += crosscheck(release)
         except GateError as error:
             found.append(Problem("invalid", ".", error.message))
-    return problems + found
+    return found
 
 
 def _lists_the_script(path: Path) -> bool:

@@ -100,6 +100,7 @@ def test_a_credential_is_found_wherever_it_is_packed(tmp_path, monkeypatch):
     fetch_commits(stores_in(tmp_path).mirrors, "acme/calc", [calculator.base], remotes)
     fixtures = {
         "tests/a-broken.gz": gzip.compress(bytes(range(256)) * 99)[:60],
+        "tests/no-archive": f"BZh {SECRET}",
         "tests/data.zip.gz": gzip.compress(zipped(SECRET)),
     }
     contents = make_contents(
@@ -112,6 +113,7 @@ def test_a_credential_is_found_wherever_it_is_packed(tmp_path, monkeypatch):
     for _ in range(2):  # a find is never cached as clean
         said = refusal(contents, tmp_path)
         assert "tasks.tar.gz > tasks/a/tests/data.zip.gz > pkg/settings.py: $HF_TOKEN" in said
+        assert "tasks/a/tests/no-archive: $HF_TOKEN" in said
         assert "pkg-1-py3-none-any.whl > pkg/settings.py: $HF_TOKEN" in said
         assert ".sif > /etc/pip.conf: $HF_TOKEN" in said
         assert "mirrors > acme/calc: $HF_TOKEN" in said

@@ -215,3 +215,12 @@ def test_forks_find_the_right_image_or_none_and_cannot_delete_it(tmp_path):
 def test_an_old_python_is_told_so(script, release, tmp_path):
     said = script(release, "--runtime-root", tmp_path, python=conda_python("3.6"), status=3).stderr
     assert "needs Python 3.9 or newer" in said and "is 3.6." in said
+
+
+@pytest.mark.system
+def test_a_full_disk_is_the_machines_fault_and_leaves_no_usable_half(script, release, tmp_path):
+    small = 'mount -t tmpfs -o size=200k tmpfs "$0" && { "$@"; status=$?; ls -A "$0/r"; exit $status; }'
+    prefix = ["unshare", "-Urm", "sh", "-c", small, tmp_path]
+    done = script(release, "--runtime-root", tmp_path / "r", prefix=prefix, status=3)
+    assert "No space left" in done.stderr and "Free some space" in done.stderr
+    assert "datasets" in done.stdout and "env.sh" not in done.stdout

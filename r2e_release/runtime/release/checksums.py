@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,8 +112,8 @@ def read_checksums(root: Path) -> dict[str, str]:
     return digests
 
 
-def check_checksums(root: Path, *, extras: bool = True) -> list[Problem]:
-    """Every file that is missing, changed or extra, sorted by path."""
+def check_checksums(root: Path, *, extras: bool = True, only: Callable[[str], bool] = bool) -> list[Problem]:
+    """Every file that is missing, changed or extra, sorted by path. `only` chooses the files to read."""
     try:
         expected = read_checksums(root)
     except OSError as error:
@@ -121,7 +121,7 @@ def check_checksums(root: Path, *, extras: bool = True) -> list[Problem]:
     except ValueError as error:
         return [Problem("invalid", layout.CHECKSUMS, str(error))]
     problems = []
-    for path, digest in hash_files(root, expected).items():
+    for path, digest in hash_files(root, filter(only, expected)).items():
         if isinstance(digest, OSError):
             problems.append(_unread(path, digest))
         elif digest != expected[path]:
