@@ -27,10 +27,14 @@ class Health:
         self._fault: InfrastructureError | None = None
         self._watched = time.monotonic()
 
-    def watch(self) -> None:
-        """While a command runs: it may fill the disk, fail, and clean up before it ends."""
+    def watch(self) -> bool:
+        """Whether all is well while a command runs: it may fill the disk, and clean up before it ends."""
         if time.monotonic() - self._watched > _WATCH_SECONDS:
-            self._look_at_disk()
+            try:
+                self.check()
+            except InfrastructureError as fault:
+                self._fault = fault
+        return not self._fault
 
     def check(self) -> None:
         self._look_at_disk()

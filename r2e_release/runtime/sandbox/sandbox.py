@@ -42,7 +42,7 @@ class Sandbox:
         self._container = container
         self._health = health
         self._resources = resources
-        self._stopped = False
+        self._stopped = self._lost = False
         self._stopping = threading.Lock()
 
     def __enter__(self) -> Sandbox:
@@ -74,9 +74,8 @@ class Sandbox:
 
         def tick() -> None:
             nonlocal killed, timed_out
-            self._health.watch()
             late = deadline is not None and time.monotonic() >= deadline
-            if not killed and (late or (cancel and cancel.is_set())):
+            if not killed and (late or (cancel and cancel.is_set()) or not self._health.watch()):
                 killed, timed_out = True, late
                 job.kill()
 
@@ -244,7 +243,7 @@ class Sandbox:
             raise InfrastructureError(f"cannot copy {request['path']}: {answer.get('error') or failure}")
 
     def _check(self, *, ask: bool) -> None:
-        if not self._container.is_alive(ask=ask):
+        if self._lost or not self._container.is_alive(ask=ask):
             raise self._ended()
         self._health.check()
 
@@ -256,6 +255,7 @@ class Sandbox:
         try:
             yield
         except ConnectionError as error:
+            self._lost = True  # what it was doing may be half done
             raise self._ended() from error
         except OSError as error:
             raise InfrastructureError(f"cannot use the sandbox: {error}") from error

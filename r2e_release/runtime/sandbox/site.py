@@ -88,8 +88,8 @@ class Site:
 
     def probe(self) -> None:
         """Start a real, offline sandbox on this very scratch, and replace a folder of its image."""
-        if not self.mode.namespaces and _is_real_root():
-            raise MachineError("tasks would be the host's root; run as another user")
+        if not self.mode.namespaces and os.geteuid() == 0:
+            raise MachineError("tasks would have all of root's rights; run as another user")
         try:
             self._probe()
         except MachineError:

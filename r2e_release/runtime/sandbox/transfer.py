@@ -125,16 +125,16 @@ def extract_outside(source: IO[bytes], target: Path) -> None:
     with reader(source) as archive:
         target.parent.mkdir(parents=True, exist_ok=True)
         for member in archive:
-            name = os.path.normpath(member.name) if member.offset else "."  # first comes the thing itself
+            name = os.path.normpath(member.name) if member.offset else "."  # first comes the source itself
             path = str(target / name)
-            if name == ".":
+            if not member.offset:
                 if member.isdir():
                     target.mkdir(exist_ok=True)
                 elif member.isfile():
                     if target.is_dir():
                         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
                     _write(archive, member, path, member.mode & 0o755 | 0o600)
-            elif name == ".." or os.path.dirname(name) not in folders:
+            elif name in (".", "..") or os.path.dirname(name) not in folders:
                 continue
             elif member.isdir():
                 _make_folder(path, follow=False)

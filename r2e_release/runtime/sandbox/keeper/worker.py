@@ -33,6 +33,7 @@ _FILTER = seccomp.program(host_architecture())
 
 def work(file: int, namespaces: Sequence[int], cgroup: str | None) -> None:
     caller = socket.socket(fileno=file)
+    linux.set_title("r2e-worker")
     if cgroup:
         Path(cgroup, "cgroup.procs").write_text("0")
     mark = os.getpid() << 24
