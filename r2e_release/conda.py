@@ -7,13 +7,21 @@ project itself is installed.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from r2e_release.runtime.errors import MachineError
 
 APPTAINER = ("apptainer=1.4.5", "squashfuse")
+
+_CHANNEL = "conda-forge"
+_SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+
+
+class UnavailableError(MachineError):
+    """The channel answered, and has nothing that fits."""
 
 
 def install(prefix: Path, specs: Sequence[str]) -> None:
@@ -22,15 +30,62 @@ def install(prefix: Path, specs: Sequence[str]) -> None:
 
     async def solve_and_install() -> None:
         records = await rattler.solve(
-            ["conda-forge"], list(specs), virtual_packages=rattler.VirtualPackage.detect()
+            [_CHANNEL], list(specs), virtual_packages=rattler.VirtualPackage.detect()
         )
         await rattler.install(records, target_prefix=prefix, show_progress=False)
 
-    try:
+    with _explained(specs):
         asyncio.run(solve_and_install())
+
+
+def install_for_image(
+    folder: Path,
+    specs: Sequence[str],
+    architecture: str,
+    glibc: str,
+    prefix: Callable[[Mapping[str, str]], str],
+    cache: Path,
+) -> dict[str, str]:
+    """Fill `folder` for an image, where it will lie at `prefix(versions)`. Returns versions by package."""
+    import rattler
+
+    async def solve_and_install() -> dict[str, str]:
+        subdir = rattler.Subdir(_SUBDIRS[architecture])  # type: ignore[arg-type]
+        system = [
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+            )
+            for name, version in (("__glibc", glibc), ("__linux", "4.18"), ("__unix", "0"))
+        ]
+        gateway = rattler.Gateway(cache_dir=cache / "repodata")
+        records = await rattler.solve([_CHANNEL], specs, gateway, [subdir, "noarch"], virtual_packages=system)
+        versions = {record.name.normalized: str(record.version) for record in records}
+        await rattler.install(
+            records,
+            target_prefix=folder,
+            alternative_target_prefix=prefix(versions),
+            platform=subdir,
+            cache_dir=cache / "packages",
+            execute_link_scripts=False,
+            show_progress=False,
+        )
+        return versions
+
+    with _explained(specs):
+        return asyncio.run(solve_and_install())
+
+
+@contextlib.contextmanager
+def _explained(specs: Sequence[str]) -> Iterator[None]:
+    from rattler.exceptions import SolverError
+
+    try:
+        yield
+    except SolverError as error:
+        raise UnavailableError(f"{_CHANNEL} has no {', '.join(specs)} that fits: {error}".strip()) from error
     except Exception as error:  # rattler's exceptions have no common base
         raise MachineError(
-            f"could not install {', '.join(specs)} from conda-forge: {error}",
+            f"could not install {', '.join(specs)} from {_CHANNEL}: {error}",
             hint="Run this on a node that reaches the internet, or set HTTPS_PROXY.",
         ) from error
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from r2e_release.images.once import turn_at
 from r2e_release.images.provisions.upstream import DISTRIBUTION, host_upstream
 from r2e_release.runtime.files import read_json, sha256_file, write_json
 from r2e_release.runtime.records import key_of, load
@@ -65,7 +66,7 @@ def _built_once(
 ) -> _Build:
     store = runner.stores.wheels
     record = store / "built" / f"{key_of(_FORMAT, image.sha256, sdist.sha256, python)[:32]}.json"
-    with wheel_store.one_at_a_time(record):
+    with turn_at(record):
         if record.is_file():
             build = load(_Build, read_json(record))
             is_there = build.wheel is None or (store / build.wheel).is_file()

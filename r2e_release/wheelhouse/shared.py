@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from packaging.requirements import InvalidRequirement, Requirement
-
-from r2e_release.runtime.errors import InputError
 from r2e_release.runtime.route import Image
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.runtime.trial.wheels import project_of
@@ -21,23 +18,8 @@ BRIDGE = ("asciinema", "chardet", "fastapi", "uv", "uvicorn")
 _BRIDGE_OPTIONS = ("--prefer-binary", "--only-binary", "uv,pydantic-core")
 
 
-def check_requirements(requirements: Sequence[str]) -> None:
-    """Refuse what is not a requirement that an index can serve."""
-    for text in requirements:
-        try:
-            is_plain = Requirement(text).url is None
-        except InvalidRequirement:
-            is_plain = False
-        if not is_plain:
-            raise InputError(
-                f"wheelhouse.requirements: {text!r} is not a package of an index",
-                hint="Write a name with an optional version, such as chardet or 'numpy>=1.26,<2'.",
-            )
-
-
 def resolve_shared(image: Image, options: WheelhouseOptions, runner: Runner) -> WheelSet:
     """`failed_online` holds the requirements that this image's Python cannot take."""
-    check_requirements(options.requirements)
     if not (options.requirements or options.bridge):
         return WheelSet()
     with RecordingIndex(runner.stores.wheels) as index, Workshop(image, runner, index) as workshop:

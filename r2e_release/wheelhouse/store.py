@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+from r2e_release.images.once import turn_at
 from r2e_release.images.provisions.upstream import Link, Upstream
 from r2e_release.runtime.errors import InfrastructureError, InputError
 from r2e_release.runtime.files import private_name, remove
 from r2e_release.runtime.trial.wheels import project_of
 from r2e_release.wheelhouse.record import Pin, stored_path
-
-_turns: dict[object, threading.Lock] = defaultdict(threading.Lock)
-
-
-@contextlib.contextmanager
-def one_at_a_time(*key: object) -> Iterator[None]:
-    """Threads that want the same file wait for the first. Other processes may repeat its work, harmlessly."""
-    with _turns[key]:
-        yield
 
 
 def add(store: Path, file: str, write: Callable[[Path], str]) -> Pin:
@@ -43,7 +32,7 @@ def add(store: Path, file: str, write: Callable[[Path], str]) -> Pin:
 
 def download(store: Path, upstream: Upstream, link: Link) -> Pin:
     """The linked file, fetched unless the store has it."""
-    with one_at_a_time(store, link.file):
+    with turn_at(store / link.file):
         if link.sha256 and (store / stored_path(link.file, link.sha256)).is_file():
             return pin_of(link.file, link.sha256)
         return add(store, link.file, lambda path: upstream.download(link, path))

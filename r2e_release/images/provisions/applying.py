@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from r2e_release.images.provisions import terminal, verifiers
 from r2e_release.images.provisions.needs import Provisions
-
-if TYPE_CHECKING:
-    from r2e_release.runtime.sandbox.site import Site
+from r2e_release.images.provisions.workbench import Workbench
+from r2e_release.runtime.sandbox.site import Site
 
 
 @dataclass(frozen=True)
@@ -23,5 +22,24 @@ class Provided:
 def apply_provisions(
     provisions: Provisions, root: Path, env: Mapping[str, str], architecture: str, store: Path, site: Site
 ) -> Provided:
-    """Add `provisions` to the root filesystem `root`, whose variables are `env`."""
-    return Provided()
+    """Add `provisions` to the root filesystem `root`, whose variables are `env`.
+
+    What the image cannot take is recorded. A dead network raises `InfrastructureError`.
+    """
+    bench = Workbench(root, env, architecture, store, site)
+    if provisions.terminal:
+        with bench.trying("tmux"):
+            terminal.add_tmux(bench)
+        with bench.trying("asciinema"):
+            terminal.add_asciinema(bench)
+    if provisions.apt or provisions.apt_bare or provisions.apt_update:
+        with bench.trying("apt packages"):
+            verifiers.add_apt_packages(bench, provisions)
+    for version in provisions.uv:
+        with bench.trying(f"uv {version}"):
+            verifiers.add_uv_installer(bench, version)
+    for version in provisions.pythons:
+        with bench.trying(f"Python {version} for uv"):
+            verifiers.add_python(bench, version)
+    log = [*bench.log, *(f"provision: {item}" for item in bench.items)]
+    return Provided(bench.env, tuple(bench.items), "\n".join(log))

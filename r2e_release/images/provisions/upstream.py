@@ -9,7 +9,9 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 import re
+import ssl
 import threading
 import time
 from collections import defaultdict
@@ -20,7 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qs, unquote, urldefrag, urljoin, urlsplit
 
-from r2e_release.images.provisions.pipsettings import PipSettings, pip_settings, without_credentials
+from r2e_release.images.hostnetwork import pip_settings
 from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.trial.wheels import normal_name, project_of
 
@@ -36,6 +38,19 @@ _HINT = (
     "Run this stage on a node that reaches the package index, or set HTTPS_PROXY. "
     "pip's own settings (index-url, cert, proxy) name the index and how to reach it."
 )
+
+
+@dataclass(frozen=True)
+class PipSettings:
+    """These can hold credentials, so they are never stored and never enter a sandbox."""
+
+    index: str | None  # None with `no-index`
+    extra_indexes: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    trusted_hosts: tuple[str, ...] = ()
+    ca_bundle: str | None = None
+    client_certificate: str | None = None
+    proxy: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Upstream:
                 stream.write(block)
         if link.sha256 not in (None, digest.hexdigest()):
             raise InfrastructureError(
-                f"{without_credentials(link.url)} does not have the SHA-256 that the index lists for it"
+                f"{_shown(link.url)} does not have the SHA-256 that the index lists for it"
             )
         return digest.hexdigest()
 
@@ -150,13 +165,27 @@ class Upstream:
             yield
         except (OSError, HTTPError, ValueError, KeyError) as error:
             cause = re.sub(r"(?<=//)[^/@\s]*@|\?\S+", "", str(error))
-            raise InfrastructureError(f"cannot get {without_credentials(url)}: {cause}", hint=_HINT) from None
+            raise InfrastructureError(f"cannot get {_shown(url)}: {cause}", hint=_HINT) from None
 
 
 def host_upstream() -> Upstream:
     """The client that this process shares, for pip's settings as they are now."""
+    from pip._internal.models.index import PyPI
+
+    pip, env = pip_settings(), os.environ
+    indexed = pip.get("no-index", "no").lower() not in ("1", "y", "yes", "t", "true", "on")
+    index = pip.get("index-url") or env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or PyPI.simple_url
+    settings = PipSettings(
+        index=index if indexed else None,
+        extra_indexes=tuple(pip.get("extra-index-url", "").split()) if indexed else (),
+        find_links=tuple(pip.get("find-links", "").split()),
+        trusted_hosts=tuple(pip.get("trusted-host", "").split()),
+        ca_bundle=pip.get("cert") or env.get("REQUESTS_CA_BUNDLE") or ssl.get_default_verify_paths().cafile,
+        client_certificate=pip.get("client-cert"),
+        proxy=pip.get("proxy"),
+    )
     with _SHARED_LOCK:
-        return _shared(pip_settings())
+        return _shared(settings)
 
 
 _SHARED_LOCK = threading.Lock()
@@ -224,3 +253,8 @@ def _path_of(url: str) -> Path:
 
 def _host(url: str) -> str:
     return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def _shown(url: str) -> str:
+    """`url` with no credential, for a message."""
+    return urlsplit(url)._replace(netloc=_host(url), query="", fragment="").geturl()

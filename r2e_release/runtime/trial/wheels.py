@@ -56,7 +56,7 @@ def index_environment(url: str) -> dict[str, str]:
         "UV_EXTRA_INDEX_URL": url,
         "UV_FIND_LINKS": WHEELS_MOUNT,
         "UV_OFFLINE": "0",
-        "UV_PYTHON_DOWNLOADS": "never",
+        "UV_PYTHON_DOWNLOADS": "manual",
     }
 
 
