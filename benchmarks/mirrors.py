@@ -10,7 +10,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.common import Ratio, seconds
+from benchmarks.common import Ratio
 from devkit.tasks import git, make_repository
 from r2e_release.mirrors.fetching import fetch_commits
 from r2e_release.mirrors.options import MirrorOptions
@@ -23,20 +23,22 @@ def measure(folder: Path) -> Iterator[Ratio]:
     named = os.environ.get("R2E_RELEASE_BENCHMARK_CLONE")
     upstream = Path(named).resolve() if named else _generate(folder / "upstream")
     history = git(upstream, "rev-list", "--first-parent", "HEAD").split()
-    commits = history[:: max(1, len(history) // PINNED)][:PINNED]  # spread over all of it: the worst case
+    git(folder, "clone", "-q", "--bare", upstream.as_uri(), "clone")
+    kind = "real" if named else "generated"
+    clone = _mebibytes(folder / "clone")
+    # A mirror holds all that changed between its commits, so its size follows the span that they cover.
+    for name, span in (("the newer half", history[: len(history) // 2]), ("all", history)):
+        commits = span[:: max(1, len(span) // PINNED)][:PINNED]
+        work = f"mirror of {len(commits)} commits spread over {name} of a {kind} history"
+        yield Ratio(work, _mirror(folder / name, upstream, commits), clone, "a full clone", 0.1, "MiB")
+
+
+def _mirror(folder: Path, upstream: Path, commits: list[str]) -> float:
     options = MirrorOptions(remotes={"org/large": str(upstream)})
-
-    def mirror() -> None:
-        if errors := fetch_commits(folder / "store", "org/large", commits, options):
-            raise next(iter(errors.values()))
-        pack_mirrors(folder / "store", {"org/large": commits}, "commit", folder / "packed")
-
-    mirror_time = seconds(mirror)
-    clone_time = seconds(lambda: git(folder, "clone", "-q", "--bare", upstream.as_uri(), "clone"))
-    ours, clone = (_mebibytes(folder / name) for name in ("packed", "clone"))
-    work = f"mirror of {len(commits)} commits ({upstream.name if named else 'generated history'})"
-    yield Ratio(work, ours, clone, "a full clone", at_most=0.1, unit="MiB")
-    yield Ratio(f"fetching and packing the {work}", mirror_time, clone_time, "a full clone")
+    if errors := fetch_commits(folder / "store", "org/large", commits, options):
+        raise next(iter(errors.values()))
+    pack_mirrors(folder / "store", {"org/large": commits}, "commit", folder / "packed")
+    return _mebibytes(folder / "packed")
 
 
 def _mebibytes(folder: Path) -> float:

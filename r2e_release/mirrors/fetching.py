@@ -98,7 +98,8 @@ def _fetch(store: Path, repository: str, commits: set[str], options: MirrorOptio
             (scratch.path / "shallow").unlink(missing_ok=True)
             tags = scratch.tags_behind(found, scratch.tags()) if options.history == "ancestors" else {}
             pins = Pins(repository, options.history, found, tags)
-            add_pack(mirror_path(store, repository), scratch.write_pack(pins), pins)
+            pack = scratch.write_pack(pins, new_deltas=options.history == "commit")
+            add_pack(mirror_path(store, repository), pack, pins)
     return why
 
 

@@ -102,20 +102,26 @@ class Repository:
         history = set(self.run("rev-list", "--stdin", lines=commits).split())
         return {name: tag for name, tag in sorted(tags.items()) if tag.commit in history}
 
-    def write_pack(self, pins: Pins) -> Path:
-        """A delta-packed pack of exactly what `pins` names, with its index, inside this repository."""
+    def write_pack(self, pins: Pins, *, new_deltas: bool = False) -> Path:
+        """A delta-packed pack of exactly what `pins` names, with its index, inside this repository.
+
+        The deltas that a remote sends were made for a whole history. Between commits far apart, `new_deltas`
+        are much smaller.
+        """
         whole = (
             [*pins.commits, *(tag.id for tag in pins.tags.values())] if pins.history == "ancestors" else []
         )
         lone = sorted(pins.submodules.union(() if whole else pins.commits))
         listed = [
-            self.run("rev-list", "--objects", *options, "--stdin", lines=ids)
-            for ids, options in ((whole, ()), (lone, ("--no-walk",)))
+            self.run("rev-list", "--objects", *walk, "--stdin", lines=ids)
+            for ids, walk in ((whole, ()), (lone, ("--no-walk",)))
             if ids
         ]
         base = self.path / "pinned"
         # One thread, since the deltas that several find depend on their timing.
-        name = self.run("pack-objects", "-q", "--delta-base-offset", "--threads=1", str(base), lines=listed)
+        options = ["--threads=1", "--delta-base-offset", "--window=50", "--window-memory=256m"]
+        options += ["--no-reuse-delta"] if new_deltas else []
+        name = self.run("pack-objects", "-q", *options, str(base), lines=listed)
         return self.path / f"pinned-{name.strip()}.pack"
 
 

@@ -11,7 +11,7 @@ _END = r"[ \t]*(?:\r\n?|\n|\Z)"
 _HEADING = re.compile(r"(?:^|(?<=[\r\ufeff]))## Environment Setup\b[^\r\n]*(?:\r\n?|\n)", re.M | re.I)
 _OPENING = re.compile(rf"\s*?(`{{3,}})(?:bash|sh|shell)?{_END}", re.I)
 _RULE = re.compile(rf"(?:[ \t]*(?:\r\n|\r(?!\n)|\n))*---+{_END}")
-_CANARY = re.compile(r"^\s*(?:<!--.*canary.*-->|#.*canary.*)$", re.M | re.I)
+_CANARY = re.compile(r"^[ \t]*(?=.*canary)(?:<!--.*-->|#.*)$", re.M | re.I)
 _ISSUE_START = re.compile(r"<issue_description>|#+ Problem Statement", re.I)
 _STATEMENT = re.compile(
     r"^## Problem Statement[ \t]*$(.*?)(?=^## Tests (?:that|currently) |^Apply code changes directly |\Z)",

@@ -17,6 +17,7 @@ from r2e_release.tasks.tables import repair_toml
 _STEP = r"(?:steps/[^/]+/)?"
 _ENTRY_SCRIPT = re.compile(rf"{_STEP}(?:tests/test|solution/solve|workdir/setup|setup_files/setup)\.sh")
 _INSTRUCTION = re.compile(rf"{_STEP}instruction\.md")
+_CALL = r"(?:^|[;&|(!]|\b(?:if|then|do|exec)\b)[ \t]*(bash |sh |source |\. )?\S{0,200}\b"
 _PATH_LISTS = (DELETED_FILES, "tests/trusted_test_paths.txt")  # shell loops read these line by line
 _MARKS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
@@ -71,13 +72,11 @@ def _scripts(files: TaskFiles) -> dict[str, bool]:
     while waiting:
         caller = waiting.pop()
         text = decode(files[caller].data)
-        for name in set(re.findall(r"[\w.-]+\.sh\b", text)):
+        for name in set(re.findall(r"(?<![\w.-])[\w.-]+\.sh\b", text)):
             path = posixpath.join(posixpath.dirname(caller), name)
-            call = (
-                rf"(?:^|[;&|(!]|\b(?:if|then|do|exec)\b)[ \t]*(bash |sh |source |\. )?\S*\b{re.escape(name)}"
-            )
-            calls = re.findall(call, text, re.MULTILINE)
-            if calls and path in files and path not in found:
+            if path not in files or path in found:
+                continue
+            if calls := re.findall(rf"{_CALL}{re.escape(name)}", text, re.MULTILINE):
                 found[path] = "" in calls
                 waiting.append(path)
     return {path: runs for path, runs in found.items() if files[path].kind == "file"}

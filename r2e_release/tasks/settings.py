@@ -49,7 +49,7 @@ def _environment(table: Table) -> Environment:
     table.megabytes("storage")
     table.text("skills_dir")
     table.texts("gpu_types")
-    system = (table.text("os") or "linux").lower()
+    system = table.required_text("os").lower() if "os" in table else "linux"
     if system == "windows":
         raise _unsupported(table, "os", "only Linux containers can run")
     if system != "linux":

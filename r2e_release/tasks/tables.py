@@ -11,11 +11,16 @@ from typing import Any
 from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.text import decode
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?))?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?))?\s*", re.IGNORECASE)
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _SMALLEST_BARE_SIZE = 64  # `memory = 2` is surely not meant as 2 MB
 _CHOICES = ("network_mode", "environment_mode", "multi_step_reward_strategy", "transport")
-_FREE_TABLES = ("metadata", "env", "headers", "min_reward")  # their keys are the user's own
+#: Harbor's own tables, and the keys in them that bear on a trial. Any other key is the author's to spell.
+_TABLES = ("agent", "verifier", "environment", "solution", "task", "steps", "healthcheck", "mcp_servers")
+_KEYS = re.compile(
+    r"\w+_(?:sec|mb)|metadata|env|user|name|command|retries|cpus|gpus|os|memory|storage|workdir|docker_image"
+    r"|artifacts|min_reward|allow_internet|" + "|".join(_TABLES + _CHOICES)
+)
 _TRUE, _FALSE = ("1", "on", "t", "true", "y", "yes"), ("0", "off", "f", "false", "n", "no")
 
 
@@ -104,7 +109,7 @@ class Table:
 
     def integer(self, key: str) -> int | None:
         value = self.number(key)
-        if value is not None and not value.is_integer():
+        if value is not None and not re.fullmatch(r"\s*[+-]?\d+(\.0+)?\s*", str(self.values[key])):
             raise self.wrong(key, "a whole number")
         return None if value is None else int(value)
 
@@ -139,9 +144,13 @@ def repair_toml(data: bytes) -> bytes:
     text = decode(data)
     if _respell(_parse(text)):
         import tomlkit
+        import tomlkit.exceptions
 
-        document = tomlkit.parse(text)
-        _respell(document)
+        try:
+            document = tomlkit.parse(text)
+            _respell(document)
+        except tomlkit.exceptions.TOMLKitError as error:
+            raise TaskError("invalid-task", f"task.toml cannot be rewritten for Harbor: {error}") from error
         return tomlkit.dumps(document).encode()
     return data if data.replace(b"\r\n", b"\n") == text.encode() else text.encode()
 
@@ -169,7 +178,7 @@ def _has_harbors_unit(value: object) -> bool:
 def _respell(table: MutableMapping[str, Any]) -> bool:
     """Change what has one clear meaning but that Harbor rejects or ignores. True if there was any."""
     changed = False
-    for key in [key for key in table if key != key.lower() and key.lower() not in table]:
+    for key in [key for key in table if key.lower() not in table and _KEYS.fullmatch(key.lower())]:
         table[key.lower()] = table.pop(key)
         changed = True
     for key, value in list(_respellings(table)):
@@ -177,7 +186,7 @@ def _respell(table: MutableMapping[str, Any]) -> bool:
         changed = True
     for key, value in table.items():
         for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, MutableMapping) and key not in _FREE_TABLES:
+            if isinstance(item, MutableMapping) and key in _TABLES:
                 changed |= _respell(item)
     return changed
 
