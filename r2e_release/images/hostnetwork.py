@@ -20,6 +20,8 @@ from r2e_release.runtime.sandbox.spec import Mount
 from r2e_release.runtime.text import decode
 
 HOST_MOUNT = "/.r2e-host"
+#: apt would drop to a user that does not exist under one uid.
+APT_AS_ROOT = 'APT::Sandbox::User "root";'
 
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _CA_VARIABLES = (
@@ -91,8 +93,7 @@ def host_network(folder: Path) -> HostNetwork:
     pip = pip_settings()
     env = _index_variables(pip, mounts) | env
 
-    # apt would drop to a user that does not exist under one uid.
-    apt = ['APT::Sandbox::User "root";', *_apt_proxies()]
+    apt = [APT_AS_ROOT, *_apt_proxies()]
     if certificates := _certificates(pip.get("cert")):
         bundle = f"{HOST_MOUNT}/settings/ca.pem"
         (folder / "ca.pem").write_bytes(certificates)

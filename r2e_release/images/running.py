@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release.images import faults
-from r2e_release.images.hostnetwork import HOST_MOUNT, HostNetwork
+from r2e_release.images.hostnetwork import APT_AS_ROOT, HOST_MOUNT, HostNetwork
 from r2e_release.images.rootfs.paths import FileProblem, Folder
 from r2e_release.images.rootfs.worker import Worker
-from r2e_release.images.steps import Run
+from r2e_release.images.steps import Run, is_root
 from r2e_release.runtime.architecture import host_architecture
 from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.files import remove
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.sandbox.spec import Mount, SandboxSpec
 
 EMULATION_SLOWDOWN = 10
-_SCRIPT_FOLDER = f"{HOST_MOUNT}/heredoc"
+_SCRIPT = f"{HOST_MOUNT}/heredoc"
+_SUDO = "/usr/bin/sudo"
+_APT_FOLDER, _APT_FILE = "/etc/apt/apt.conf.d", "00r2e-build"
 
 
 class StepFailed(Exception):
@@ -38,9 +41,9 @@ class CommandRunner:
         """The command's output. `folder` is empty and the command's own."""
         arguments = action.arguments
         if action.script is not None:
-            (folder / "script").write_text(action.script, encoding="utf-8")
-            (folder / "script").chmod(0o755)
-            arguments, mounts = (f"{_SCRIPT_FOLDER}/script",), [*mounts, Mount(folder, _SCRIPT_FOLDER)]
+            arguments, mounts = (_SCRIPT,), [*mounts, _program(folder, _SCRIPT, action.script)]
+        if not is_root(action.user) and self.worker.call(_has_file, root, _SUDO):
+            mounts = [*mounts, _program(folder, _SUDO, Path(__file__).with_name("sudo.sh").read_text())]
         self.worker.call(_prepare, root, action.workdir, mounts)
         spec = SandboxSpec(
             image=root,
@@ -55,6 +58,7 @@ class CommandRunner:
         timeout = self.timeout_sec * (1 if architecture == host_architecture() else EMULATION_SLOWDOWN)
         with self.site.start(spec) as sandbox:
             result = sandbox.exec(arguments, timeout=timeout, merge_output=True)
+        self.worker.call(_tidy, root)
         output = result.stdout.decode(errors="replace")
         if result.timed_out:
             raise StepFailed(f"RUN did not finish in {timeout:g} s", output)
@@ -70,6 +74,22 @@ class CommandRunner:
         )
 
 
+def _program(folder: Path, target: str, text: str) -> Mount:
+    path = folder / Path(target).name
+    path.write_text(text, encoding="utf-8")
+    path.chmod(0o755)
+    return Mount(path, target)
+
+
+def _has_file(root: Path, path: str) -> bool:
+    return Folder(root).locate(path).is_file()
+
+
+def _tidy(root: Path) -> None:
+    if (apt := Folder(root).locate(_APT_FOLDER)).is_dir():
+        remove(apt / _APT_FILE)
+
+
 def _prepare(root: Path, workdir: str, mounts: Sequence[Mount]) -> None:
     """A mount that cannot fit is the task's fault. A sandbox that fails to start would blame the machine."""
     tree = Folder(root)
@@ -80,6 +100,9 @@ def _prepare(root: Path, workdir: str, mounts: Sequence[Mount]) -> None:
         found = next(it for it in (path, *path.parents) if it.exists())
         if found.is_dir() != (is_folder or found != path):
             raise FileProblem(f"cannot mount a {'folder' if is_folder else 'file'} at {target}")
+    if (apt := tree.locate(_APT_FOLDER)).is_dir():  # sudo and su drop APT_CONFIG
+        remove(apt / _APT_FILE)
+        (apt / _APT_FILE).write_text(APT_AS_ROOT + "\n")
 
 
 def _last_words(output: str) -> str:

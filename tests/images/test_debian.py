@@ -25,6 +25,7 @@ WORKDIR /data
 COPY fresh.py stale.py ./
 RUN python3 -c 'import fresh, stale'
 COPY newer.py stale.py
+RUN sudo apt-get install -y -qq --no-install-recommends time && sudo -u app true
 USER app
 RUN touch ~/by-user && sudo apt-get install -y -qq --no-install-recommends ed
 """

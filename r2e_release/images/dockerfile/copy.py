@@ -10,7 +10,7 @@ from r2e_release.images.dockerfile.scope import Scope
 from r2e_release.images.dockerfile.syntax import Heredoc, Instruction, heredoc_name, ignore_matcher
 from r2e_release.images.rootfs.copying import CopyRules
 from r2e_release.images.rootfs.modes import change_mode
-from r2e_release.images.steps import Copy, Download, Inputs
+from r2e_release.images.steps import Copy, Download, Inputs, is_root
 
 _FLAGS = {
     "COPY": ("chmod", "chown", "link", "exclude", "from", "parents"),
@@ -32,7 +32,7 @@ def read_copy(scope: Scope, instruction: Instruction) -> None:
         ignore_matcher(rules.exclude)
     except ValueError as error:
         raise instruction.invalid(f"--exclude: {error}") from None
-    if flags.get("chown", "0") not in ("0", "0:0", "root", "root:root"):
+    if not is_root(flags.get("chown")):
         scope.note(instruction, f"--chown={flags['chown']}: every file has one owner")
 
     heredocs = list(instruction.heredocs)

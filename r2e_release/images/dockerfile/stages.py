@@ -15,7 +15,7 @@ from r2e_release.images.dockerfile.scope import Scope
 from r2e_release.images.dockerfile.syntax import Instruction, parse
 from r2e_release.images.origins.references import parse_reference, with_platform
 from r2e_release.images.pins import DEFAULT_PATH, BasePin, ImageConfig
-from r2e_release.images.steps import MakeFolder, Recipe, Stage
+from r2e_release.images.steps import MakeFolder, Recipe, Stage, is_root
 from r2e_release.runtime.architecture import ARCHITECTURES, OCI_NAMES, canonical_architecture
 from r2e_release.runtime.errors import TaskError
 
@@ -229,8 +229,8 @@ def _configure(scope: Scope, instruction: Instruction) -> ImageConfig:
             config, env={**config.env, **dict(zip(values[::2], values[1::2], strict=True))}
         )
     if name == "USER":
-        if values[0].partition(":")[0] not in ("", "0", "root"):
-            scope.note(instruction, f"USER {values[0]} has root's access to files: there is only one uid")
+        if not is_root(values[0]):
+            scope.note(instruction, f"USER {values[0]} owns every file: there is only one uid")
         return dataclasses.replace(config, user=values[0] or None)
     workdir = scope.absolute(values[0])
     scope.add(instruction, MakeFolder(workdir))
