@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.common import Ratio, medians
 from devkit.images import base_image
+from devkit.users import as_second_user
 from r2e_release.runtime.sandbox.programs import find_apptainer, find_tool
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
@@ -34,8 +37,8 @@ def measure(folder: Path) -> Iterator[Ratio]:
         yield _layered_start(site, sif, folder / "layer")
 
 
-def _apptainer(*arguments: str | Path) -> None:
-    subprocess.run([find_apptainer(), "--silent", *arguments], check=True, stdout=subprocess.DEVNULL)
+def _apptainer(*arguments: str | Path, prefix: Sequence[str] = ()) -> None:
+    subprocess.run([*prefix, find_apptainer(), "--silent", *arguments], check=True, cwd="/")
 
 
 def _run(sandbox: Sandbox, command: str | list[str]) -> None:
@@ -67,17 +70,24 @@ def _trivial_trial(site: Site, sif: Path) -> Ratio:
 
 
 def _one_command(sandbox: Sandbox, sif: Path) -> Ratio:
-    name = f"benchmark-{os.getpid()}"
-    _apptainer("instance", "start", "--userns", "--containall", "--writable-tmpfs", sif, name)
-    try:
-        ours, stock = medians(
-            lambda: _run(sandbox, "true"),
-            lambda: _apptainer("exec", "--userns", f"instance://{name}", "bash", "-c", "true"),
-            repeat=25,
-        )
-    finally:
-        _apptainer("instance", "stop", "--force", name)
-    return Ratio("One command in a live sandbox", ours, stock, "`apptainer exec instance://`", 0.1)
+    """Root would put the instance in a cgroup of the host, so another user starts it."""
+    with tempfile.TemporaryDirectory() as home:
+        os.chmod(home, 0o777)
+        user = as_second_user(network=True) if os.getuid() == 0 else []
+        stock = functools.partial(_apptainer, prefix=[*user, "env", f"APPTAINER_CONFIGDIR={home}"])
+        Path(home, "startscript").write_text("#!/bin/sh\n")  # the bare base has none
+        Path(home, "startscript").chmod(0o755)
+        start = ["instance", "start", "--userns", "--containall", "--bind", f"{home}:/.singularity.d"]
+        stock(*start, sif, "benchmark")
+        try:
+            ours, theirs = medians(
+                lambda: _run(sandbox, "true"),
+                lambda: stock("exec", "--userns", "--pwd", "/", "instance://benchmark", "bash", "-c", "true"),
+                repeat=25,
+            )
+        finally:
+            stock("instance", "stop", "--force", "benchmark")
+    return Ratio("One command in a live sandbox", ours, theirs, "`apptainer exec instance://`", 0.1)
 
 
 def _imports(sandbox: Sandbox, sif: Path, folder: Path) -> Ratio:

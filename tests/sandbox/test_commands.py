@@ -111,6 +111,7 @@ def test_what_programs_expect_of_a_machine(sandbox, output):
         print(min(shutil.disk_usage(path).total for path in ("/tmp", "/var/tmp", "/root", "/home")) >> 30)
     """
     assert int(output(sandbox, ["python3", "-c", program])) >= 2
+    assert b"No space left" in sandbox.exec("echo >/dev/full").stderr
     output(sandbox, "rm -r /usr/share/perl5 && mkdir /usr/share/perl5 && mv /etc/apt /etc/moved")
 
 

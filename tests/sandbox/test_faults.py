@@ -68,6 +68,13 @@ def test_closing_a_site_ends_calls_and_leaves_nothing(own, busybox, eventually):
     assert not list(site.scratch.glob("run/*"))
 
 
+def test_a_very_deep_tree_is_freed(own, debian, output):
+    site, _ = own
+    with site.start(SandboxSpec(debian)) as sandbox:
+        output(sandbox, ["python3", "-c", "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"])
+    assert not list(site.scratch.glob("run/*/upper"))
+
+
 def test_many_sandboxes_leak_no_descriptor(own, busybox):
     site, _ = own
 

@@ -59,7 +59,7 @@ def container_options(plan: RootPlan, stubs: Stubs, metadata: Path) -> list[str]
     for folder in ("/proc", "/sys", "/dev"):
         stubs.add(folder)
     options = ["--writable", "--ipc", "--hostname", HOSTNAME, "--cleanenv"]
-    options += ["--no-mount", "bind-paths,cwd,home,hostfs,tmp"]
+    options += ["--no-mount", "bind-paths,cwd,home,hostfs,tmp", "--bind", "/dev/full"]
     if plan.network == "none":
         options += ["--net", "--network", "none"]
     for mount in (Mount(metadata, METADATA), *_name_files(plan), *plan.mounts):

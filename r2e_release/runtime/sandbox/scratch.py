@@ -13,6 +13,7 @@ from pathlib import Path
 
 from r2e_release.runtime.errors import InfrastructureError, MachineError
 from r2e_release.runtime.files import remove
+from r2e_release.runtime.process import run
 
 SCRATCH_HINT = "Set R2E_RELEASE_SCRATCH to a folder on this node's own disk, or on tmpfs."
 SHARED_FILESYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "panfs", "wekafs", "dvs")
@@ -104,10 +105,19 @@ def sweep(scratch: Path) -> None:
             _free(folder, lock(folder.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB))
 
 
+def remove_tree(folder: Path) -> None:
+    """Whatever a task has made of it. What cannot be removed now is left to the next sweep."""
+    try:
+        remove(folder)
+    except (OSError, RecursionError):  # nested deeper than Python goes
+        with contextlib.suppress(MachineError):
+            run(["chmod", "-R", "u+rwX", folder], check=False)
+            run(["rm", "-rf", folder], check=False)
+
+
 def _free(folder: Path, descriptor: int) -> None:
     try:
-        with contextlib.suppress(OSError, RecursionError):  # the next sweep tries again
-            remove(folder)
+        remove_tree(folder)
         folder.with_suffix(".lock").unlink(missing_ok=True)
     finally:
         os.close(descriptor)

@@ -12,13 +12,13 @@ import subprocess
 from pathlib import Path
 
 from r2e_release.runtime.errors import InfrastructureError, ReleaseError
-from r2e_release.runtime.files import remove
 from r2e_release.runtime.records import load
 from r2e_release.runtime.sandbox import channel, layers, rootfs
 from r2e_release.runtime.sandbox.container import require_isolation
 from r2e_release.runtime.sandbox.keeper import init, linux, worker
 from r2e_release.runtime.sandbox.programs import apptainer_environment
 from r2e_release.runtime.sandbox.rootfs import RootPlan
+from r2e_release.runtime.sandbox.scratch import remove_tree
 from r2e_release.runtime.sandbox.stubs import Stubs
 
 _NAMESPACES = ("user", "ipc", "uts", "net", "mnt", "pid")  # in the order in which they are joined
@@ -150,8 +150,7 @@ class Supervisor:
             self._stubs.remove()
         with contextlib.suppress(OSError):
             linux.unmount(self._plan.folder / "root")
-        with contextlib.suppress(OSError):
-            remove(self._plan.folder)
+        remove_tree(self._plan.folder)
         if self._cgroup:
             with contextlib.suppress(OSError):
                 os.rmdir(self._cgroup)
