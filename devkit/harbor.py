@@ -17,10 +17,8 @@ from devkit.model_server import MODEL, ModelServer
 from r2e_release.runtime.records import key_of
 
 #: The documented lines. $0 is the runtime folder.
-_USAGE = (
-    'source "$0/env.sh" && harbor run -p "$DATASET_PATH" -e apptainer'
-    ' --environment-kwarg sif_cache="$SIF_CACHE" "$@"'
-)
+_USAGE = 'source "$0/env.sh" && harbor run -p "$DATASET_PATH" -e {environment} "$@"'
+_OURS = 'apptainer --environment-kwarg sif_cache="$SIF_CACHE"'
 
 
 @dataclass(frozen=True)
@@ -74,23 +72,25 @@ def user_environment(home: Path) -> dict[str, str]:
     }
 
 
-def harbor_command(runtime: Path, job: Path, *arguments: object) -> list[str]:
+def harbor_command(runtime: Path, job: Path, *arguments: object, environment: str = "apptainer") -> list[str]:
     """Sources `runtime/env.sh` and runs its tasks into the folder `job`."""
     naming = ["--jobs-dir", str(job.parent), "--job-name", job.name, "--quiet", "--yes"]
-    return ["bash", "-c", _USAGE, str(runtime), *naming, *map(str, arguments)]
+    lines = _USAGE.format(environment=_OURS if environment == "apptainer" else environment)
+    return ["bash", "-c", lines, str(runtime), *naming, *map(str, arguments)]
 
 
 def run_harbor(
     runtime: Path,
     job: Path,
     *arguments: object,
+    environment: str = "apptainer",
     prefix: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
 ) -> Job:
     """One `harbor run`, with `job`'s parent as home. `prefix` is one of `devkit.users`, or nothing."""
     job.parent.mkdir(parents=True, exist_ok=True)
     done = subprocess.run(
-        [*prefix, *harbor_command(runtime, job, *arguments)],
+        [*prefix, *harbor_command(runtime, job, *arguments, environment=environment)],
         cwd=job.parent,
         env={**user_environment(job.parent), **(env or {})},
         stdin=subprocess.DEVNULL,

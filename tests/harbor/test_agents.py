@@ -1,6 +1,8 @@
 """Real agents through the documented command line, with a scripted model."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +30,7 @@ EDIT = "sed -i s/helo/hello/ greeting"
 def runtime(tmp_path_factory):
     task = plain_task(
         hook="echo helo > greeting",
+        solve=EDIT,
         check="grep -qx hello /srv/greeting",
         toml="[environment]\nworkdir = '/srv'\n",
         instruction="Mend the word in /srv/greeting.\n",
@@ -85,7 +88,7 @@ def test_mini_swe_agent_runs_from_the_tools_folder_and_reaches_its_model(runtime
 
 def test_harbor_may_be_activated_after_env_sh_and_has_no_copy_of_the_code(runtime, tmp_path):
     lines = (
-        'source "$0/env.sh"; PATH=$1:$PATH; python -c "import r2e_release" && exit 1\n'
+        '"$1/python" -c "import r2e_release.runtime" && exit 1; source "$0/env.sh"; PATH=$1:$PATH\n'
         'harbor run -p "$DATASET_PATH" -e apptainer --environment-kwarg sif_cache="$SIF_CACHE" -a nop'
     )
     env = {**user_environment(tmp_path), "R2E_RELEASE_SCRATCH": str(tmp_path / "scratch")}
@@ -93,3 +96,12 @@ def test_harbor_may_be_activated_after_env_sh_and_has_no_copy_of_the_code(runtim
     subprocess.run(["bash", "-c", lines, runtime.root, bare_harbor()], env=env, cwd=tmp_path, check=True)
     (reward,) = tmp_path.glob("jobs/*/*/verifier/reward.txt")
     assert reward.read_text() == "0\n"
+
+
+def test_the_manuals_library_example_runs_on_the_runtimes_own_code(runtime, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/harbor.md").read_text()
+    (example,) = re.findall(r"^```python\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
+    env = {**user_environment(tmp_path), "R2E_RELEASE_SCRATCH": str(tmp_path / "scratch")}
+    lines = 'source "$0/env.sh"; PYTHONPATH=$0/lib python -c "$1"'
+    shown = subprocess.check_output(["bash", "-c", lines, runtime.root, example], env=env, cwd=tmp_path)
+    assert shown == b"{'reward': 1.0}\n"

@@ -21,7 +21,7 @@ from devkit.runtimes import make_runtime
 from devkit.tasks import plain_task
 from r2e_release.runtime.sandbox.site import Site
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore:Task.checksum")]
 
 MARK = (
     f"mark-{uuid.uuid4().hex}"  # in the command line of what these tests' sandboxes run, and of nothing else

@@ -90,6 +90,12 @@ CASES = {
             "[solution.env]\nSOLUTION = 's'\n[verifier.env]\nVERIFIER = 'v'\n",
         )
     ),
+    "index-in-task-env": Case(
+        plain_task(
+            check=f'{GREETED} && [ "$PIP_INDEX_URL" = file:///wheelhouse/simple ]',
+            toml="[environment.env]\nPIP_INDEX_URL = 'file:///elsewhere'\n",
+        )
+    ),
     "users": Case(
         plain_task(
             solve="echo $(id -u) $HOME > /tmp/home",
@@ -131,6 +137,9 @@ CASES = {
     "planted-reward": both(
         plain_task(solve="echo 1 > /logs/verifier/reward.txt", extra=verifier("set -e; false")),
         ("no-reward", "RewardFileNotFoundError"),
+    ),
+    "reward-that-cannot-be-removed": Case(
+        plain_task(solve="mkdir /logs/verifier/reward.json"), ("no-reward", "RuntimeError")
     ),
     "empty-reward": both(
         plain_task(extra=verifier(": > /logs/verifier/reward.txt")), ("no-reward", "RewardFileEmptyError")

@@ -148,6 +148,16 @@ def test_the_lease_of_a_dead_user_runs_out(shared, node):
     assert not lease.exists()
 
 
+def test_the_next_user_removes_what_a_killed_one_left_long_ago(shared, node):
+    (shared / "busy").mkdir(parents=True)
+    for name in (".partial-old", "busy/key.0.lease", ".partial-new"):
+        (shared / name).touch()
+        if "new" not in name:
+            os.utime(shared / name, (0, 0))
+    LayerCache(shared, node("a"))
+    assert sorted(path.name for path in shared.rglob("*")) == [".partial-new", "busy"]
+
+
 def test_no_layer_vanishes_under_its_user_while_others_evict(shared, node):
     caches = [LayerCache(shared, node(name), limit=0) for name in "abc"]
 

@@ -211,8 +211,7 @@ class ApptainerEnvironment(BaseEnvironment):
         """The route is looked up at the start."""
 
     def _maybe_resolve_task_env(self) -> None:
-        with self._deferred():
-            super()._maybe_resolve_task_env()  # type: ignore[no-untyped-call]
+        """Left to the start, which sets the task's variables as validation did: under pip's and uv's."""
 
     def _validate_resource_mode_support(self) -> None:
         with self._deferred():

@@ -17,7 +17,7 @@ from r2e_release.runtime.trial.claims import Claims
 
 LIMIT_VARIABLE = "R2E_RELEASE_LAYER_LIMIT"
 _DEFAULT_LIMIT = 100 << 30  # or a quarter of the filesystem, where that is less
-_ABANDONED_SECONDS = 24 * 3600
+_ABANDONED_SECONDS = 3600
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt])i?b?|0", re.IGNORECASE)
 
 
@@ -52,6 +52,7 @@ class LayerCache:
         self._lock = threading.Lock()
         self._room = 0  # bytes that this process may add before it measures the folder again
         self._failures: dict[str, tuple[float, TaskError]] = {}
+        self._sweep()
 
     @contextlib.contextmanager
     def use(self, key: str, prepare: Callable[[Path], str], cancel: threading.Event) -> Iterator[Layer]:
@@ -114,17 +115,17 @@ class LayerCache:
             self._room = min(self.limit - total, self.limit // 50)
 
     def _measure(self) -> Iterator[tuple[float, int, str]]:
-        """Each layer's last use, size and key. Removes what killed writers left."""
-        for entry in list(os.scandir(self.folder)):
+        """Each layer's last use, size and key."""
+        for path in self.folder.glob("*.layer"):
             with contextlib.suppress(FileNotFoundError):
-                if entry.name.endswith(".layer"):
-                    key = entry.name.removesuffix(".layer")
-                    yield _last_use(self.folder / f"{key}.log"), entry.stat().st_size, key
-                elif (
-                    entry.name.startswith(PARTIAL_PREFIX)
-                    and time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
-                ):
-                    os.unlink(entry.path)
+                yield _last_use(path.with_suffix(".log")), path.stat().st_size, path.stem
+
+    def _sweep(self) -> None:
+        """Remove what killed processes left. A live one touches its files far more often."""
+        for path in (*self.folder.glob(f"{PARTIAL_PREFIX}*"), *self.folder.glob("busy/*")):
+            with contextlib.suppress(OSError):
+                if time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
 
     def _evict(self, key: str) -> bool:
         with self._claims.attempt(key) as held:

@@ -154,12 +154,15 @@ class Session:
     def _grade(self, sandbox: Sandbox, step: Step) -> dict[str, float]:
         verifier = step.verifier
         env = variables.resolve(verifier.env)
-        before = "rm -f -- " + " ".join(f"{VERIFIER_LOGS}/{name}" for name in _REWARD_FILES) + " || exit; "
+        stale = [f"{VERIFIER_LOGS}/{name}" for name in _REWARD_FILES]
+        removal = sandbox.exec(["rm", "-f", "--", *stale], cwd="/", user="root", timeout=verifier.timeout_sec)
+        if removal.status != 0:
+            raise TaskError("no-reward", f"cannot remove stale rewards: {last_line(bounded(removal.stderr))}")
         if verifier.bundled_tests:
-            before += f"chmod +x {TESTS}/test.sh; "
+            sandbox.exec(["chmod", "+x", f"{TESTS}/test.sh"], cwd="/", user="root")
         else:
             sandbox.put(inputs.tests_of(self.files, step), TESTS)
-        script = _Script(f"{TESTS}/test.sh", f"{VERIFIER_LOGS}/test-stdout.txt", env, verifier.user, before)
+        script = _Script(f"{TESTS}/test.sh", f"{VERIFIER_LOGS}/test-stdout.txt", env, verifier.user)
         result = script.run(sandbox, verifier.timeout_sec)
         log = bounded(result.stdout)
         self.log("verifier", _heading(step) + log)
@@ -181,11 +184,10 @@ class _Script:
     log: str
     env: Mapping[str, str]
     user: str | None
-    before: str = ""
 
     def run(self, sandbox: Sandbox, timeout: float | None) -> ExecResult:
         """The result's `stdout` is the log."""
-        command = f"{self.before}({self.path}) > {self.log} 2>&1; status=$?; cat {self.log}; exit $status"
+        command = f"({self.path}) > {self.log} 2>&1; status=$?; cat {self.log}; exit $status"
         result = sandbox.exec(
             command,
             env=self.env,
