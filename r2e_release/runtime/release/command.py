@@ -83,8 +83,8 @@ def _run(release: Path, options: argparse.Namespace) -> None:
         _prepare(runtime, options)
     if options.smoke or smoke_ids is not None:
         _smoke(runtime, smoke_ids, options)
-    state = runtime.state
-    print(f"Ready: {len(runtime.task_ids()):,} tasks of {state.name} for {state.architecture}. Next:")
+    state, count = runtime.state, len(runtime.task_ids())
+    print(f"Ready: {count:,} task{'s' if count > 1 else ''} of {state.name} for {state.architecture}. Next:")
     print(f"  source {shlex.quote(str(runtime.root / 'env.sh'))}")
     print('  harbor run -p "$DATASET_PATH" -e apptainer --environment-kwarg sif_cache="$SIF_CACHE" -a oracle')
 
