@@ -170,10 +170,11 @@ def test_audits_can_be_turned_on_later(bench, repository_task):
 def test_every_kind_of_change_is_replayed_in_two_added_trials(bench, repository_task):
     solve = (
         "cd /testbed; rm -r src; ln -s nowhere src; rm setup.py; mkdir -p setup.py/empty\n"
-        "chmod +x .gitignore; printf '\\0\\377' > $'odd\\n \\377name'; echo x > ./-rf"
+        "chmod +x .gitignore; printf '\\0\\377' > $'odd\\n \\377name'; echo x > ./-rf\n"
+        "mkfifo pipe; mkdir locked; ln ./-rf locked/twin; chmod 0 locked/twin; chmod 500 locked"
     )
     check = (
-        "cd /testbed; [ -L src -a -d setup.py/empty -a -x .gitignore -a -f ./-rf ] &&"
+        "cd /testbed; [ -L src -a -d setup.py/empty -a -x .gitignore -a -s locked/twin ] &&"
         "[ .gitignore -nt /etc/passwd ] && printf '\\0\\377' | cmp - $'odd\\n \\377name'"
     )
     files = repository_task(solve=solve, check=check)
