@@ -50,7 +50,10 @@ _NOT_PYTHON = (
     "lib/python3*/test/*",
     "*.opt-[12].pyc",
 )
-_NOT_RECORDER = ("include/*", "share/*", "lib/lib[it][cck]*", "lib/libs[qt]*", "lib/t[ck]*", "lib/libpython*")
+_NOT_RECORDER = (
+    *("include/*", "share/*", "*/ensurepip/*", "*/idlelib/*", "bin/[!p]*"),
+    *("lib/libicu*", "lib/*sqlite*", "lib/libstdc*", "lib/t[ck]*", "lib/libt[ck]*", "lib/libpython*"),
+)
 
 
 class Unavailable(Exception):

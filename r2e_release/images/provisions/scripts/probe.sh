@@ -1,6 +1,6 @@
 #!/bin/sh
 # Prints what an image has, as NAME=VALUE lines, and writes nothing.
-export PYTHONDONTWRITEBYTECODE=1
+export PYTHONDONTWRITEBYTECODE=1 ASCIINEMA_CONFIG_HOME=/dev/shm # it would leave a random id in the image
 
 version=$(tmux -V 2>/dev/null) && echo "tmux=$version"
 version=$(asciinema --version 2>/dev/null) && echo "asciinema=$version"
