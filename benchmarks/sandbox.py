@@ -77,8 +77,8 @@ def _one_command(sandbox: Sandbox, sif: Path) -> Ratio:
         stock = functools.partial(_apptainer, prefix=[*user, "env", f"APPTAINER_CONFIGDIR={home}"])
         Path(home, "startscript").write_text("#!/bin/sh\n")  # the bare base has none
         Path(home, "startscript").chmod(0o755)
-        start = ["instance", "start", "--userns", "--containall", "--bind", f"{home}:/.singularity.d"]
-        stock(*start, sif, "benchmark")
+        start = ["instance", "start", "--userns", "--unsquash", "--containall"]  # that user may have no FUSE
+        stock(*start, "--bind", f"{home}:/.singularity.d", sif, "benchmark")
         try:
             ours, theirs = medians(
                 lambda: _run(sandbox, "true"),

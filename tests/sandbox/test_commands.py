@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from r2e_release.runtime.architecture import ARCHITECTURES, host_architecture
-from r2e_release.runtime.sandbox.keeper.emulation import empty_program
+from r2e_release.runtime.sandbox.keeper.holder import holder_program
 from r2e_release.runtime.sandbox.spec import ExecResult, SandboxSpec
 
 pytestmark = pytest.mark.system
@@ -122,10 +122,10 @@ def test_an_image_with_no_bash(site, busybox, output):
 
 def test_a_foreign_architecture_runs_under_emulation(site, tmp_path):
     (other,) = set(ARCHITECTURES) - {host_architecture()}
-    (tmp_path / "program").write_bytes(empty_program(other))
+    (tmp_path / "program").write_bytes(holder_program(other))
     (tmp_path / "program").chmod(0o755)
     with site.start(SandboxSpec(tmp_path, architecture=other)) as sandbox:
-        assert sandbox.exec(["/program"]) == ExecResult(0, b"", b"")
+        assert sandbox.exec(["/program"]) == ExecResult(0, b"\x01", b"")
     assert site.profile(other).emulated
     assert not site.profile(host_architecture()).emulated
 

@@ -68,6 +68,13 @@ def test_closing_a_site_ends_calls_and_leaves_nothing(own, busybox, eventually):
     assert not list(site.scratch.glob("run/*"))
 
 
+def test_the_container_is_held_by_a_program_of_its_own(own, busybox):
+    """Apptainer ends a container that is still in its start-up scripts after a minute."""
+    site, processes = own
+    with site.start(SandboxSpec(busybox)):
+        assert "/.singularity.d/hold" in processes().values()
+
+
 def test_a_very_deep_tree_is_freed(own, debian, output):
     site, _ = own
     with site.start(SandboxSpec(debian)) as sandbox:

@@ -13,7 +13,7 @@ from pathlib import Path
 from r2e_release.runtime.architecture import ARCHITECTURES, host_architecture
 from r2e_release.runtime.errors import InputError, MachineError
 from r2e_release.runtime.sandbox import squash
-from r2e_release.runtime.sandbox.keeper.emulation import empty_program
+from r2e_release.runtime.sandbox.keeper.holder import holder_program
 from r2e_release.runtime.sandbox.modes import mode_named
 from r2e_release.runtime.sandbox.namespaces import KeeperClient
 from r2e_release.runtime.sandbox.programs import find_apptainer, find_tool
@@ -155,7 +155,7 @@ def _emulation(site: Site) -> str:
         site.profile(other)
         return f"the host has a binfmt_misc entry for {other}"
     with site.temporary() as folder, site.start(SandboxSpec(folder, architecture=other)) as sandbox:
-        sandbox.put({"program": TaskFile(empty_program(other), 0o755)}, "/")
+        sandbox.put({"program": TaskFile(holder_program(other), 0o755)}, "/")
         result = sandbox.exec(["/program"], timeout=60)
     if result.status:
         raise MachineError(

@@ -4,30 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-import struct
 from pathlib import Path
 
 from r2e_release.runtime.sandbox.keeper import linux
+from r2e_release.runtime.sandbox.keeper.holder import elf_magic
 
-_ELF_MACHINES = {"aarch64": 0xB7, "x86_64": 0x3E}
-_EXIT = {
-    "aarch64": bytes.fromhex("000080d2 a80b80d2 010000d4"),  # mov x0, 0; mov x8, 93; svc 0
-    "x86_64": bytes.fromhex("31ff b83c000000 0f05"),  # xor edi, edi; mov eax, 60; syscall
-}
 _HOST_ENTRIES = Path("/proc/sys/fs/binfmt_misc")
 _MASK = bytes.fromhex("ffffffffffffff00fffffffffffffffffeffffff")
-
-
-def _magic(architecture: str) -> bytes:
-    return b"\x7fELF\x02\x01\x01" + bytes(9) + bytes([2, 0, _ELF_MACHINES[architecture], 0])
-
-
-def empty_program(architecture: str) -> bytes:
-    """An executable that only exits with status 0, for trying an emulator with no image at hand."""
-    address, size = 0x400000, 64 + 56 + len(_EXIT[architecture])
-    header = struct.pack("<IQQQIHHHHHH", 1, address + 64 + 56, 64, 0, 0, 64, 56, 1, 0, 0, 0)
-    segment = struct.pack("<IIQQQQQQ", 1, 5, 0, address, address, size, size, 0x10000)
-    return _magic(architecture) + header + segment + _EXIT[architecture]
 
 
 def find_emulator(architecture: str) -> Path | None:
@@ -44,7 +27,7 @@ def host_emulates(architecture: str) -> bool:
         except OSError:
             continue
         flags = next((line for line in lines if line.startswith("flags:")), "")
-        if "enabled" in lines and f"magic {_magic(architecture).hex()}" in lines and "F" in flags:
+        if "enabled" in lines and f"magic {elf_magic(architecture).hex()}" in lines and "F" in flags:
             return True
     return False
 
@@ -61,7 +44,7 @@ def register_emulator(home: Path, architecture: str, program: Path) -> None:
     emulator.touch()
     linux.mount(program, emulator, flags=linux.BIND)
     linux.make_read_only(emulator)  # tasks see this file as /proc/PID/exe
-    magic, mask = ("".join(f"\\x{byte:02x}" for byte in data) for data in (_magic(architecture), _MASK))
+    magic, mask = ("".join(f"\\x{byte:02x}" for byte in data) for data in (elf_magic(architecture), _MASK))
     os.chdir(home)  # a relative path, since the entry's fields cannot be quoted
     try:
         (table / "register").write_text(f":{architecture}:M::{magic}:{mask}:{emulator.name}:PF")

@@ -14,12 +14,14 @@ import socket
 import sys
 from pathlib import Path
 
+from r2e_release.runtime.architecture import host_architecture
 from r2e_release.runtime.errors import ReleaseError
 from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox import channel, scratch
 from r2e_release.runtime.sandbox.keeper import linux
 from r2e_release.runtime.sandbox.keeper.emulation import register_emulator
 from r2e_release.runtime.sandbox.keeper.fuse import Mounts
+from r2e_release.runtime.sandbox.keeper.holder import holder_program
 from r2e_release.runtime.sandbox.keeper.supervisor import supervise
 from r2e_release.runtime.sandbox.programs import apptainer_environment
 
@@ -122,6 +124,7 @@ def _furnish(home: Path) -> None:
     linux.prctl(linux.SET_SUBREAPER, 1)
     linux.mount("tmpfs", home, "tmpfs", options="mode=700")
     (home / "metadata/env").mkdir(parents=True)
-    (home / "metadata/env/01-hold.sh").write_bytes((_HERE / "hold.sh").read_bytes())
+    (home / "metadata/hold").write_bytes(holder_program(host_architecture()))
+    (home / "metadata/hold").chmod(0o755)
     (home / "apptainer.conf").write_bytes((_HERE / "apptainer.conf").read_bytes())
     gc.freeze()  # forks then copy fewer pages

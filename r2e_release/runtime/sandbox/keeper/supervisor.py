@@ -16,6 +16,7 @@ from r2e_release.runtime.records import load
 from r2e_release.runtime.sandbox import channel, layers, rootfs
 from r2e_release.runtime.sandbox.container import require_isolation
 from r2e_release.runtime.sandbox.keeper import init, linux, worker
+from r2e_release.runtime.sandbox.keeper.holder import READY
 from r2e_release.runtime.sandbox.programs import apptainer_environment
 from r2e_release.runtime.sandbox.rootfs import RootPlan
 from r2e_release.runtime.sandbox.scratch import remove_tree
@@ -46,7 +47,7 @@ class Supervisor:
         self._cgroup = cgroup
         self._stubs = Stubs(plan.root)
         self._apptainer: subprocess.Popen[bytes] | None = None
-        self._holder = 0  # the container's first process, which runs hold.sh
+        self._holder = 0  # the container's first process
         self._hold, self._held = socket.socketpair()
         self._namespaces: dict[str, int] = {}
         self._workers: set[int] = set()
@@ -78,7 +79,7 @@ class Supervisor:
         self._hold.settimeout(_START_DEADLINE)
         with self._held:
             self._apptainer = subprocess.Popen(
-                [*command, *options, "--pwd", "/", self._plan.root, "true"],
+                [*command, *options, "--pwd", "/", self._plan.root, f"{rootfs.METADATA}/hold"],
                 stdin=self._held.fileno(),
                 stdout=self._held.fileno(),
                 stderr=self._held.fileno(),
@@ -91,7 +92,7 @@ class Supervisor:
             if not words:
                 cause = said.decode(errors="replace").strip()[-2000:] or "it was killed"
                 raise InfrastructureError(f"{program.name} could not start the sandbox: {cause}")
-            if said.splitlines(keepends=True)[-1] == b"ready\n":
+            if words == READY:
                 self._holder = _CREDENTIALS.unpack(attached[0][2])[0]
                 return
 
