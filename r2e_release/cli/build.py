@@ -76,10 +76,10 @@ def print_result(result: BuildResult) -> None:
         click.echo(f"\nStopped as asked. Without --until, the build goes on from {result.work}.")
         return
     smoke = read_json(result.release / layout.SMOKE)
-    count = smoke["tasks"]
+    count, emulated = smoke["tasks"], ", with emulated trials" if smoke["emulated"] else ""
     folder = min(str(result.release), os.path.relpath(result.release), key=len)
     click.echo(
-        f"\nSmoke of a fresh copy: oracle {smoke['oracle_passed']}/{count}, "
+        f"\nSmoke of a fresh copy{emulated}: oracle {smoke['oracle_passed']}/{count}, "
         f"nop {smoke['nop_passed']}/{count}, {smoke['exceptions']} exceptions\n"
         f"The release is in {folder}. Its report is {layout.REPORT}. To use it:\n\n"
         f"  cd {shlex.quote(folder)} && sha256sum -c SHA256SUMS\n"

@@ -50,7 +50,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is kept: run the same command to go on.", err=True)
+            click.echo("\nInterrupted. Nothing is damaged: run the same command to go on.", err=True)
             ctx.exit(INTERRUPTED)
         except BrokenPipeError:
             raise  # click ends quietly

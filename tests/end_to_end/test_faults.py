@@ -96,10 +96,9 @@ def test_a_full_disk_stops_the_build_unsealed_and_is_never_a_verdict(
 
 
 def test_a_lasting_fault_stops_the_build_unless_the_user_excludes_those_tasks(rebuilt, tmp_path):
-    wrapper = tmp_path / "apptainer"
-    wrapper.write_text(f'#!/bin/sh\n[ ! -e {tmp_path}/broken ] || kill -9 $$\nexec {find_apptainer()} "$@"\n')
+    wrapper = tmp_path / "apptainer"  # it passes the probe, and dies in each trial
+    wrapper.write_text(f'#!/bin/sh\ncase $* in */wheelhouse*) kill -9 $$; esac\nexec {find_apptainer()} "$@"\n')
     wrapper.chmod(0o755)
-    (tmp_path / "broken").touch()
     env = {**os.environ, "R2E_RELEASE_APPTAINER": str(wrapper)}
     write_folder(
         rebuilt.folder / "tasks", {"new": plain_task(instruction="Greet the user in /tmp/greeting.")}
