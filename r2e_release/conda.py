@@ -14,7 +14,8 @@ from pathlib import Path
 
 from r2e_release.runtime.errors import MachineError
 
-APPTAINER = ("apptainer=1.4.5", "squashfuse")
+# conda-forge's libfuse 3.18 never answers a statx that asks for a birth time, which hangs uv, cargo and stat.
+APPTAINER = ("apptainer=1.4.5", "squashfuse>=0.5", "libfuse>=3,<3.18")
 
 _CHANNEL = "conda-forge"
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
