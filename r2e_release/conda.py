@@ -51,7 +51,7 @@ def install_for_image(
     import rattler
 
     async def solve_and_install() -> dict[str, str]:
-        subdir = rattler.Subdir(_SUBDIRS[architecture])  # type: ignore[arg-type]
+        subdir = rattler.Subdir(_SUBDIRS[architecture])
         system = [
             rattler.GenericVirtualPackage(
                 rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")

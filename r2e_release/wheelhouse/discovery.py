@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.records import key_of
 from r2e_release.runtime.route import Image, Route
+from r2e_release.runtime.sandbox.spec import Mount
 from r2e_release.runtime.taskfiles import TaskFiles
 from r2e_release.runtime.trial.runner import Online, Runner
 from r2e_release.wheelhouse.failures import failed_installs, offline_only_failure
@@ -29,6 +33,8 @@ __all__ = [
 #: Part of every key. Raise it when the same inputs would give other wheels.
 _FORMAT = 1
 _ROUNDS = 4
+_PIP_LOG = "/.r2e-pip.log"
+_LONGEST_LINE = 1 << 16
 _INSTALLER = re.compile(
     rb"(?<![\w.-])(?:pip[\d.]*|pipx|uvx?|tox|nox|hatch|easy_install|setup\.py)(?![\w.-])"
     rb"|-m\W+(?:build|pip)\b|-mpip\b|\$\{?\w*PIP\b|(?:^|[;&|(])\s*make\b",
@@ -67,16 +73,20 @@ def find_wheels(
     """
     if locked is not None:
         return restore_wheels(locked, route.image, runner)
-    with RecordingIndex(runner.stores.wheels) as index:
+    with RecordingIndex(runner.stores.wheels) as index, runner.site.temporary() as folder:
+        online = _logging_pip(index.online(runner.site), folder / "pip.log")
         for _ in range(_ROUNDS):
             before = len(index.taken)
-            runs = list(_run_arms(route, files, runner, index.online(runner.site), index))
+            runs = list(_run_arms(route, files, runner, online, index))
             # Slow downloads must not cut the search short. The next round finds them in the store.
             if not any(timed_out for timed_out, _ in runs) or len(index.taken) == before:
                 break
+        with (folder / "pip.log").open(errors="replace") as pip_log:
+            lines = iter(lambda: pip_log.readline(_LONGEST_LINE), "")
+            failed = failed_installs(itertools.chain(lines, (log for _, log in runs)))
     found = WheelSet(
         pins=tuple(sorted(index.taken)),
-        failed_online=failed_installs(log for _, log in runs),
+        failed_online=failed,
         unserved=tuple(sorted(index.asked - {pin.name for pin in index.taken})),
     )
     has_one_image = len({image.sha256 for image in route.images.values()}) == 1
@@ -100,6 +110,14 @@ def _may_install(path: str, data: bytes) -> bool:
         return False
     code = re.sub(rb"(?m)^[ \t]*#.*", b"", data)
     return bool(_INSTALLER.search(code) or (path.endswith(".sh") and _FOREIGN_SCRIPT.search(code)))
+
+
+def _logging_pip(online: Online, log: Path) -> Online:
+    """Scripts often discard what pip says. Only the file is mounted, so a task cannot swap it for a link."""
+    log.touch()
+    log.chmod(0o666)
+    mounts = (*online.mounts, Mount(log, _PIP_LOG, writable=True))
+    return dataclasses.replace(online, env={**online.env, "PIP_LOG": _PIP_LOG}, mounts=mounts)
 
 
 def _run_arms(

@@ -59,7 +59,7 @@ def test_no_credential_enters_the_sandbox_and_a_failed_hook_keeps_its_wheels(ben
     index.add_wheel("leak", "1.0")
     look = "(env; cat /proc/*/environ /proc/*/cmdline) | grep -a 's3cret-wor[d]' && pip install leak"
 
-    found = bench.find(plain_task(hook=f"{look}; pip install early; pip install absent"))
+    found = bench.find(plain_task(hook=f"{look}; pip install early; pip install absent >/dev/null 2>&1"))
 
     assert (files_of(found.wheels), found.failed_online) == (["early-1.0-py3-none-any.whl"], ("absent",))
 

@@ -8,7 +8,8 @@ from devkit.bases import debian_base
 from devkit.builds import make_project
 from devkit.old_python import python36_base
 from devkit.tasks import R2E_DOCKERFILE, make_repository, r2e_task
-from r2e_release.release.reading import open_release
+from r2e_release.pipeline.ledger import read_ledger
+from r2e_release.pipeline.work import WorkFolder
 from r2e_release.runtime.architecture import host_architecture
 
 pytestmark = pytest.mark.system
@@ -86,13 +87,13 @@ def project(tmp_path_factory):
     )
     bases = {"python:3.11-bookworm": debian_base("compiler"), "python:3.6-slim-buster": python36_base()}
     project.configure(images={"bases": bases, "terminal_tools": True})
-    project.build()
+    project.build("--until", "validate")
     return project
 
 
 def wheels_of(project, task_id):
-    release = open_release(project.out)
-    return {wheel.partition("/")[2] for wheel in release.route(task_id, host_architecture()).wheels}
+    entry = next(it for it in read_ledger(WorkFolder(project.work))[1] if it.decision.task_id == task_id)
+    return {wheel.partition("/")[2] for wheel in entry.routes[host_architecture()].wheels}
 
 
 def test_each_task_passes_with_its_solution_and_fails_without(project):
