@@ -17,7 +17,7 @@ from r2e_release.runtime.architecture import host_architecture
 from r2e_release.runtime.files import sha256_file
 from r2e_release.runtime.route import Image
 
-TRIALS = 12
+TRIALS = 8
 AT_ONCE = 2
 
 # Offline and unprivileged. In a PID namespace of its own, because `-e singularity` leaves its containers
@@ -30,7 +30,7 @@ _CONFINED = (
 
 def measure(folder: Path) -> Iterator[Ratio]:
     image = _image(folder)
-    toml = f"[environment]\ndocker_image = '{folder / image.file}'\nworkdir = '/srv'\n"
+    toml = f"[environment]\ndocker_image = '{folder / image.file}'\nworkdir = '/app'\n"
     runtime = make_runtime(folder / "runtime", {"trivial": plain_task(toml=toml)}, [(folder, image)])
     env = {"R2E_RELEASE_SCRATCH": str(folder / "scratch"), "TMPDIR": str(folder)}
 
@@ -56,7 +56,7 @@ def measure(folder: Path) -> Iterator[Ratio]:
 def _image(folder: Path) -> Image:
     """The python base, with all that `-e singularity` would otherwise install in every trial."""
     root, sif = folder / "root", folder / "image.sif"
-    root.mkdir()
+    (root / "app").mkdir(parents=True)
     subprocess.run(
         ["tar", "-xpf", debian_base(), "--no-same-owner", "--exclude=./dev/*"], cwd=root, check=True
     )
