@@ -43,7 +43,11 @@ _INSTALLER = re.compile(
 # Files that are never run, or only while the image is built.
 _INERT = re.compile(r"(?:.*/)?(?:instruction\.md|README\.md|Dockerfile)|solution/patched_files/.*")
 # A script that is not the task's own can install anything.
-_FOREIGN_SCRIPT = re.compile(rb"(?<![\w/.$}-])(?!/(?:tests|solution|setup_files)/)[\w./-]+\.sh\b")
+_FOREIGN_SCRIPT = re.compile(
+    rb"(?:^|[;&|(]|\b(?:bash|sh|source|exec|then|if|do)[ \t]|[ \t]\.[ \t]|^\.[ \t])[ \t]*[\"']?"
+    rb"(?!/(?:tests|solution|setup_files)/)[\w./-]+\.sh(?![\w:])",
+    re.MULTILINE,
+)
 
 
 def wheels_key(route: Route, options: WheelhouseOptions) -> str:

@@ -4,11 +4,14 @@ import hashlib
 
 import pytest
 
-from devkit.tasks import plain_task
+from devkit.tasks import make_calculator, plain_task
+from devkit.tiny import repository_task
 from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.results import TrialResult
-from r2e_release.runtime.route import TaskInfo
+from r2e_release.runtime.route import HOOK, TaskInfo
 from r2e_release.runtime.trial.wheels import wheel_view
+from r2e_release.tasks.patching import patch_task
+from r2e_release.tasks.reading import read_task
 from r2e_release.wheelhouse.discovery import needs_wheels, offline_only_failure
 from r2e_release.wheelhouse.failures import failed_installs
 from r2e_release.wheelhouse.options import WheelhouseOptions
@@ -39,6 +42,7 @@ def test_a_file_names_its_project_and_version(file, name, version):
         ("uvx pytest", True),
         ("cd /app && make test", True),
         ("bash /app/run_tests.sh", True),
+        ("cd /app && ./run_tests.sh", True),
         ("$PIP install x", True),
         ("# pip install x\necho make a pipeline", False),
         ("bash /tests/helper.sh", False),
@@ -47,6 +51,12 @@ def test_a_file_names_its_project_and_version(file, name, version):
 def test_only_a_task_that_may_install_runs_online(script, expected):
     task = plain_task(solve=script, dockerfile="FROM x\nRUN pip install y\n", instruction="pip install z")
     assert needs_wheels(task, WheelhouseOptions()) is expected
+
+
+def test_a_hook_that_only_checks_out_needs_no_online_run(tmp_path):
+    task, _ = patch_task(read_task("task", repository_task(make_calculator(tmp_path / "calc"))), "commit")
+    assert HOOK in task.files
+    assert not needs_wheels(task.files, WheelhouseOptions())
 
 
 def test_shared_wheels_give_way_to_the_tasks_own_and_never_hold_its_project():
