@@ -115,6 +115,10 @@ def test_what_programs_expect_of_a_machine(sandbox, output):
     output(sandbox, "rm -r /usr/share/perl5 && mkdir /usr/share/perl5 && mv /etc/apt /etc/moved")
 
 
+def test_asking_for_a_birth_time_does_not_hang(sandbox, output):
+    assert output(sandbox, "stat -c '%W %F' /etc/passwd") == "0 regular file"
+
+
 def test_an_image_with_no_bash(site, busybox, output):
     with site.start(SandboxSpec(busybox)) as sandbox:
         assert output(sandbox, "echo $0") == "/bin/sh"

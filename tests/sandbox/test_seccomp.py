@@ -61,6 +61,13 @@ def test_only_devices_are_faked_by_mknod(kernel, abi):
             } == kinds
 
 
+@pytest.mark.parametrize(("kernel", "abi"), ABIS)
+def test_only_a_birth_time_is_withheld_from_statx(kernel, abi):
+    code, (statx,) = program(kernel), numbers(abi, ["statx"])
+    assert verdict(code, AUDIT[abi], statx, 0, 0, 0, 0x7FF) == ALLOW
+    assert verdict(code, AUDIT[abi], statx, 0, 0, 0, 0xFFF) == ERRNO | errno.ENOSYS
+
+
 @pytest.mark.parametrize("kernel", ["x86_64", "aarch64"])
 def test_what_no_namespace_covers_is_withheld(kernel):
     code, (socket,) = program(kernel), numbers(kernel, ["socket"])

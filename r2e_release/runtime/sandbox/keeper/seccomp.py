@@ -1,6 +1,8 @@
 """Root emulation: under one uid, calls that change owners or ids do nothing and report success.
 
-The same filter withholds two things that no namespace covers: the user's keyrings, and vsock.
+The same filter withholds two things that no namespace covers: the user's keyrings, and vsock. It also
+withholds a file's birth time, because squashfuse on libfuse 3.18 never answers that question, and the process
+that asked cannot even be killed. Programs fall back to `stat`, as on a kernel without `statx`.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from r2e_release.runtime.sandbox.keeper import linux
 ALLOW, SUCCEED = 0x7FFF0000, 0x00050000  # the second is SECCOMP_RET_ERRNO, here with errno 0
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER, _ABI, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
-_X32, _VSOCK = 0x40000000, 40
+_X32, _VSOCK, _BIRTH_TIME = 0x40000000, 40, 0x800
 
 _Instruction = tuple[int, int, int, int]  # code, skipped if true, skipped if false, constant
 
@@ -27,6 +29,7 @@ class Abi:
     mknod: tuple[tuple[int, int], ...]  # the call, and which of its arguments is the mode
     keyring: tuple[int, ...]  # add_key, request_key, keyctl
     socket: int
+    statx: int
 
 
 _FAKED_32 = (198, 203, 204, 206, 207, 208, 210, 212, 213, 214, 215, 216)  # the same on i386 and arm
@@ -39,8 +42,9 @@ ABIS = {
             ((133, 1), (259, 2)),
             (248, 249, 250),
             41,
+            332,
         ),
-        Abi(0x40000003, (*_FAKED_32, 298), ((14, 1), (297, 2)), (286, 287, 288), 359),
+        Abi(0x40000003, (*_FAKED_32, 298), ((14, 1), (297, 2)), (286, 287, 288), 359, 383),
     ),
     "aarch64": (
         Abi(
@@ -49,8 +53,9 @@ ABIS = {
             ((33, 2),),
             (217, 218, 219),
             198,
+            291,
         ),
-        Abi(0x40000028, (*_FAKED_32, 325), ((14, 1), (324, 2)), (309, 310, 311), 281),
+        Abi(0x40000028, (*_FAKED_32, 325), ((14, 1), (324, 2)), (309, 310, 311), 281, 397),
     ),
 }
 
@@ -74,6 +79,8 @@ def _rules(abi: Abi) -> list[_Instruction]:
         kind = [(_LOAD, 0, 0, _ARGUMENTS + 8 * position), (_AND, 0, 0, 0o170000)]
         devices = _when(0o020000, _give(SUCCEED)) + _when(0o060000, _give(SUCCEED))
         rules += _when(number, kind + devices + _give(ALLOW))
+    birth = [(_LOAD, 0, 0, _ARGUMENTS + 8 * 3), (_AND, 0, 0, _BIRTH_TIME), *_when(_BIRTH_TIME, absent)]
+    rules += _when(abi.statx, birth + _give(ALLOW))
     vsock = _when(_VSOCK, _give(SUCCEED | errno.EAFNOSUPPORT))
     return rules + _when(abi.socket, [(_LOAD, 0, 0, _ARGUMENTS), *vsock]) + _give(ALLOW)
 
