@@ -24,7 +24,7 @@ _PASSING = re.compile(
     r"|504 +Gateway Time-?out|407 +Proxy Auth|returned error: (?:429|50[234])|too many (?:429|50[234]) error"
     r"|Connection reset by peer|ECONNRESET|Read timed out|Hash Sum mismatch|fatal: early EOF"
     r"|tunnel (?:connection )?failed(?::|, response) 40[37]|HTTP code 40[37] from proxy"
-    r"|(?:Could not|Couldn't) resolve proxy)"
+    r"|(?:Could not|Couldn't) resolve proxy|Not in slurm\.relay\.allow)"
 )
 #: A dead network, or an address that is gone for good.
 _UNREACHABLE = re.compile(

@@ -18,6 +18,8 @@ from r2e_release.runtime.trial.runner import Runner
 
 R = TypeVar("R")
 
+_ROUNDS = 5  # a second build on the same work folder can set a finished result back by a few trials
+
 
 class Node:
     """The machine that jobs run on. It is probed when the first job needs a sandbox."""
@@ -37,11 +39,14 @@ class Node:
     @property
     def runner(self) -> Runner:
         with self._lock:
-            if self._closed:
-                raise InfrastructureError("the build is stopping")
+            self.require_open()
             if self._runner is None:
                 self._runner = Runner(Site.open(self.scratch), self.work.stores)
             return self._runner
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise InfrastructureError("the build is stopping")
 
     def close(self) -> None:
         with self._lock:
@@ -72,6 +77,10 @@ class Job(ABC, Generic[R]):
     def result(self, work: WorkFolder) -> R | None:
         """The stored result, if there is one."""
 
+    def steps_done(self, work: WorkFolder) -> int:
+        """How many parts of it are stored, which another run would not repeat."""
+        return 0
+
 
 class Executor(ABC):
     """Runs jobs, and tries again after faults of the machine."""
@@ -97,7 +106,17 @@ class Executor(ABC):
         stored = {key: job.result(self.work) for key, job in distinct.items()}
         missing = [job for key, job in distinct.items() if stored[key] is None]
         self.progress.stage(stage, len(distinct), len(distinct) - len(missing))
-        faults = self.execute(stage, missing, not tolerate_faults) if missing else {}
+        faults: dict[str, str] = {}
+        for number in range(_ROUNDS):
+            if not missing or (faults and not tolerate_faults):
+                break
+            if number:
+                self.progress.stage(stage, len(distinct), len(distinct) - len(missing))
+            faults |= self.execute(stage, missing, not tolerate_faults)
+            stored.update({job.key: job.result(self.work) for job in missing})
+            missing = [job for job in missing if stored[job.key] is None and job.key not in faults]
+        if tolerate_faults or not faults:
+            faults |= {job.key: "its result keeps vanishing from the work folder" for job in missing}
         if faults and not tolerate_faults:
             listed = "".join(f"\n  {distinct[key].label}: {fault}" for key, fault in list(faults.items())[:5])
             raise InfrastructureError(
@@ -105,8 +124,7 @@ class Executor(ABC):
                 hint="Nothing was sealed and finished work is kept. Fix the cause and run the same command, "
                 "or set `validate.on_infrastructure: exclude` to leave such tasks out.",
             )
-        stored.update({job.key: job.result(self.work) for job in missing})
         return [
-            InfrastructureError(faults.get(key, "its result was lost")) if result is None else result
+            InfrastructureError(faults[key]) if result is None else result
             for key, result in ((key, stored[key]) for key in keys)
         ]

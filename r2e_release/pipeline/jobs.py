@@ -18,6 +18,7 @@ from r2e_release.runtime.errors import InfrastructureError, TaskError
 from r2e_release.runtime.records import key_of
 from r2e_release.runtime.release.smoke import Smoke
 from r2e_release.runtime.route import Image, Route
+from r2e_release.validation.journal import read_journal
 from r2e_release.validation.options import ValidateOptions
 from r2e_release.validation.record import Validation
 from r2e_release.validation.validating import stored_validation, validate_task
@@ -47,6 +48,7 @@ class ImageJob(Job[BuiltImage | Failure]):
     plan: BuildPlan
     pins: Mapping[str, BasePin]
     task_sha256: str  # any task with this build context
+    relayed: tuple[str, ...] = ()  # the hosts that a relay allows
     needs_network = True
 
     @property
@@ -57,13 +59,18 @@ class ImageJob(Job[BuiltImage | Failure]):
     def label(self) -> str:
         return f"build_{self.key[:16]}"
 
+    @property
+    def _failure_key(self) -> str:
+        """These change no image, but they can be why there is none."""
+        return key_of(self.build_key, self.plan.timeout_sec, sorted(self.relayed))
+
     def run(self, node: Node) -> str:
         work = node.work
         files = work.task_files(self.task_sha256)
         try:
             built = build_image(self.plan, files, self.pins, work.stores.images, node.runner.site)
         except TaskError as error:
-            work.save_result("failures", self.key, Failure.of(error))
+            work.save_result("failures", self._failure_key, Failure.of(error))
             return error.reason
         work.save_result("images", self.key, built)
         return "built"
@@ -72,7 +79,7 @@ class ImageJob(Job[BuiltImage | Failure]):
         built = work.result("images", self.key, BuiltImage)
         if built and (work.stores.images / built.image.file).exists():
             return built
-        return work.result("failures", self.key, Failure)
+        return work.result("failures", self._failure_key, Failure)
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,9 @@ class ValidateJob(Job[Validation]):
     def result(self, work: WorkFolder) -> Validation | None:
         return stored_validation(self.route, self.options, work.trials, self.wheels)
 
+    def steps_done(self, work: WorkFolder) -> int:
+        return len(read_journal(work.trials, self.route).trials)
+
 
 @dataclass(frozen=True)
 class SmokeJob(Job[Smoke]):
@@ -160,9 +170,15 @@ class SmokeJob(Job[Smoke]):
         return "a fresh copy"
 
     def run(self, node: Node) -> str:
-        return str(
-            smoke_release(self.folder, node.work.smokes, node.scratch, node.parallel, hidden=self.hidden)
+        smoke = smoke_release(
+            self.folder,
+            node.work.smokes,
+            node.scratch,
+            node.parallel,
+            hidden=self.hidden,
+            progress=lambda line: node.require_open(),  # its sandboxes are another process's
         )
+        return str(smoke)
 
     def result(self, work: WorkFolder) -> Smoke | None:
         return stored_smoke(self.folder, work.smokes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from r2e_release.pipeline.work import WorkFolder
 from r2e_release.runtime import records
@@ -37,13 +38,22 @@ def write_ledger(work: WorkFolder, heading: Heading, entries: Iterable[Entry]) -
     write_jsonl(work.root / "ledger.jsonl", itertools.chain([heading], entries))
 
 
-def read_ledger(work: WorkFolder) -> tuple[Heading, Iterator[Entry]]:
+def read_ledger(work: WorkFolder, task_id: str | None = None) -> tuple[Heading, Iterator[Entry]]:
+    """With `task_id`, only that entry."""
+    heading, rows = _rows(work)
+    return heading, (records.load(Entry, r) for r in rows if task_id in (None, r["decision"]["task_id"]))
+
+
+def read_decisions(work: WorkFolder) -> list[Decision]:
+    return [records.load(Decision, row["decision"]) for row in _rows(work)[1]]
+
+
+def _rows(work: WorkFolder) -> tuple[Heading, Iterator[Any]]:
     rows = read_jsonl(work.root / "ledger.jsonl")
     try:
-        heading = records.load(Heading, next(rows))
+        return records.load(Heading, next(rows)), rows
     except FileNotFoundError:
         raise InputError(
             f"no build in {work.root} has got as far as selecting tasks",
             hint="Run `r2e-release build` first.",
         ) from None
-    return heading, (records.load(Entry, row) for row in rows)

@@ -11,7 +11,7 @@ from typing import Any
 
 from r2e_release.pipeline.executor import Executor, Job, Node
 from r2e_release.pipeline.progress import Progress
-from r2e_release.runtime.errors import InfrastructureError, ReleaseError
+from r2e_release.runtime.errors import GateError, InfrastructureError, InputError, MachineError
 
 _FAULTS_IN_A_ROW = 8  # then the machine is broken, and more tries only waste the allocation
 _FIRST_PAUSE_SECONDS = 0.5
@@ -35,7 +35,7 @@ def run_jobs(
                 fault = str(error)
             except OSError as error:
                 fault = error.strerror or str(error)
-            except ReleaseError:
+            except (GateError, InputError, MachineError):
                 raise
             except Exception as error:  # our own bug: no verdict on the task, and no end to the other jobs
                 where = traceback.extract_tb(error.__traceback__)[-1]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from r2e_release.pipeline.ledger import read_ledger
+from r2e_release.pipeline.ledger import read_decisions
 from r2e_release.pipeline.progress import Status, read_status
 from r2e_release.pipeline.slurm import client
 from r2e_release.pipeline.slurm.executor import name_prefix
@@ -31,11 +31,11 @@ def overview(work: WorkFolder) -> Overview:
         raise InputError(f"no build has run in {work.root}", hint="Start one with `r2e-release build`.")
     decisions, queue = [], {}
     with contextlib.suppress(InputError):
-        decisions = [entry.decision for entry in read_ledger(work)[1]]
+        decisions = read_decisions(work)
     if shards := list(Shard.all(work)):
         with contextlib.suppress(MachineError):
             queue = client.queued(name_prefix(work))
-        if status.state == "lost" and status.total:  # its jobs go on without it
-            left = sum(len(shard.keys()) - len(shard.ended()) for shard in shards)
-            status = replace(status, done=max(status.done, status.total - left), updated=time.time())
+        if status.state == "lost" and status.total and queue:  # its jobs go on without it
+            since = sum(ended.at > status.updated for shard in shards for ended in shard.ended())
+            status = replace(status, done=min(status.total, status.done + since), updated=time.time())
     return Overview(status, decisions, Counter(state.lower() for _, state in queue.values()))

@@ -9,7 +9,7 @@ from r2e_release.pipeline import capacity, local
 from r2e_release.pipeline.executor import Job, Node
 from r2e_release.pipeline.progress import Progress, Status
 from r2e_release.pipeline.work import WorkFolder
-from r2e_release.runtime.errors import InfrastructureError, InputError, MachineError
+from r2e_release.runtime.errors import InfrastructureError, InputError, MachineError, TaskError
 
 
 @dataclass
@@ -56,6 +56,20 @@ def test_a_tolerated_fault_and_a_bug_cost_one_job_each(executor):
     first, second, third = executor.results("s", jobs, tolerate_faults=True)
     assert (first.message, third) == ("x", "c")
     assert "a bug in r2e-release: KeyError('k')" in second.message
+
+
+def test_a_task_error_that_escapes_its_job_does_not_end_the_others(executor):
+    jobs = [Scripted("a", [TaskError("invalid-task", "x")] * 3), Scripted("b")]
+    assert executor.results("s", jobs, tolerate_faults=True)[1] == "b"
+
+
+def test_a_result_that_another_build_sets_back_is_made_again_and_is_no_verdict(executor, monkeypatch):
+    job = Scripted("a")
+    monkeypatch.setattr(job, "result", lambda work: "a" if job.runs == 2 else None)
+    assert executor.results("s", [job]) == ["a"]
+    job.runs += 1
+    with pytest.raises(InfrastructureError, match="vanishing"):
+        executor.results("s", [job])
 
 
 def test_a_broken_machine_is_not_given_every_job(executor):

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import http.server
 import threading
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 import pytest
@@ -29,6 +30,11 @@ class Echo(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Notes(Progress):
+    said: ClassVar = []
+    note = said.append
+
+
 @contextlib.contextmanager
 def web_server():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
@@ -43,7 +49,7 @@ def relay(tmp_path, monkeypatch):
     for name in ("http_proxy", "https_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
-    work, progress = WorkFolder.create(tmp_path), RecordedProgress(Progress())
+    work, progress = WorkFolder.create(tmp_path), RecordedProgress(Notes())
     with web_server() as site, relaying(work, RelayOptions((site.address,)), progress):
         yield work, site, progress
 
@@ -72,7 +78,8 @@ def test_only_the_token_reaches_only_allowed_hosts(relay, tunnel):
     with web_server() as other:
         assert get(work, other.address, tunnel=tunnel)[0] == 403
     assert (site.seen, other.seen) == ([("/a?b", None)], [])
-    assert other.address in progress.warnings[0]
+    assert other.address in Notes.said[-1]
+    assert progress.warnings == []  # those go into the release
 
 
 def test_it_goes_through_the_submitters_own_proxy(relay, monkeypatch):

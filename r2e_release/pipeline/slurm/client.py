@@ -13,12 +13,15 @@ from r2e_release.runtime.process import run
 
 _TIMEOUT_SECONDS = 120
 _PASSING = re.compile(
-    r"MaxSubmit|job submit limit|temporarily|timed out|Unable to contact|try again|Zero Bytes", re.IGNORECASE
+    r"(Max|Grp)Submit|job submit limit|temporarily|timed out|Unable to contact|try again|Zero Bytes",
+    re.IGNORECASE,
 )
+#: sbatch speaks of a "job submit limit" for every policy, and names the one that it means on another line.
+_OTHER_POLICY = re.compile(r"\b(QOS|Assoc)(Max|Min|Grp)(?!Submit)")
 
 
 def require_slurm() -> None:
-    for program in ("sbatch", "squeue", "scancel"):
+    for program in ("sbatch", "squeue", "scancel", "scontrol"):
         if not shutil.which(program):
             raise MachineError(
                 f"{program} is not on PATH, so nothing can be submitted to Slurm",
@@ -55,7 +58,7 @@ def submit(script: Path, name: str, tasks: int) -> str:
     if done.returncode == 0:
         return done.stdout.decode().split()[-1].partition(";")[0]
     words = done.stderr.decode(errors="replace").strip()
-    if _PASSING.search(words):
+    if _PASSING.search(words) and not _OTHER_POLICY.search(words):
         raise InfrastructureError(words)
     raise InputError(
         f"Slurm refused {script}:\n{words}", hint="Check the `slurm` section of the configuration."

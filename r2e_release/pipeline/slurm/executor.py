@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import r2e_release
 from r2e_release.pipeline.executor import Executor, Job
 from r2e_release.pipeline.progress import Progress
 from r2e_release.pipeline.slurm import client
@@ -26,7 +27,8 @@ from r2e_release.runtime.records import key_of
 
 _POLL_SECONDS = (0.5, 30.0)  # a tenth of the time waited so far, within these: squeue loads the controller
 _IN_FLIGHT_SECONDS = 20.0  # how long the sbatch of a killed submitter may still be on its way
-_SILENCE_SECONDS = 900.0  # how long the controller may not answer
+_SILENCE_SECONDS = 900.0  # how long the controller may not answer, or refuse a user who has nothing queued
+_VISIBLE_SECONDS = 90.0  # how long a shared filesystem may hide what another node wrote
 _FRUITLESS_ROUNDS = 3
 _ERRORS = {kind.exit_status: kind for kind in (GateError, InputError, MachineError)}
 
@@ -41,6 +43,8 @@ class _Watched:
     keys: list[str]
     reports: int = 0
     fruitful: bool = False
+    unseen: list[str] = field(default_factory=list)  # reported as finished, with no result to be seen yet
+    left: float | None = None  # when it was first missed in the queue
 
 
 @dataclass
@@ -50,9 +54,11 @@ class _Run:
     stage: str
     open: dict[str, Job[Any]]
     request: Request
+    array_size: int
     faults: dict[str, str] = field(default_factory=dict)
     watched: dict[Shard, _Watched] = field(default_factory=dict)
     fruitless: Counter[str] = field(default_factory=Counter)
+    steps: Counter[str] = field(default_factory=Counter)  # stored parts of unfinished jobs
     said: set[str] = field(default_factory=set)
 
 
@@ -73,7 +79,7 @@ class SlurmExecutor(Executor):
 
     def execute(self, stage: str, jobs: Sequence[Job[Any]], give_up: bool) -> dict[str, str]:
         request = Request(self.retries, give_up, self._parallel, self._scratch)
-        run = _Run(stage, {job.key: job for job in jobs}, request)
+        run = _Run(stage, {job.key: job for job in jobs}, request, self._options.max_queued)
         relay = self._options.relay if any(job.needs_network for job in jobs) else None
         with relaying(self.work, relay, self.progress):
             try:
@@ -97,10 +103,11 @@ class SlurmExecutor(Executor):
             time.sleep(1)
         for shard in shards:
             if self._place(shard) in queue:
-                run.watched[shard] = _Watched(shard.keys())
+                # Its faults so far are tried again: with no submitter, there was no relay either.
+                run.watched[shard] = _Watched(shard.keys(), len(shard.ended()))
             else:
                 shard.retire()
-        if run.watched:
+        if any(key in run.open for watched in run.watched.values() for key in watched.keys):
             self.progress.note(f"following {len(run.watched)} array tasks that were submitted earlier")
         self._close_finished(run, list(run.open))
 
@@ -108,13 +115,16 @@ class SlurmExecutor(Executor):
         started = answered = time.monotonic()
         while run.open:
             try:
-                queue = client.queued(self._prefix)
-                answered = time.monotonic()
+                everything = client.queued("")
+                if everything:  # a refusal may pass when one of these ends
+                    answered = time.monotonic()
+                queue = {place: job for place, job in everything.items() if place[0].startswith(self._prefix)}
                 self._collect(run, queue)
                 if run.faults and run.request.give_up and not run.watched:
                     return
                 if not (run.faults and run.request.give_up):
                     self._submit(run, self._options.max_queued - len(queue))
+                answered = time.monotonic()
             except InfrastructureError as error:
                 if time.monotonic() - answered > _SILENCE_SECONDS:
                     raise
@@ -129,24 +139,35 @@ class SlurmExecutor(Executor):
                 if ended.exit_status and any(key in run.open for key in watched.keys):
                     shard.retire()
                     raise _ERRORS[ended.exit_status](f"on the compute node {ended.label}: {ended.fault}")
-                job = run.open.get(ended.key)
-                watched.fruitful = True
-                if job and (ended.fault or job.result(self.work) is not None):
+                if ended.key in run.open and ended.fault:
                     self._close(run, ended.key, ended.outcome, ended.fault)
+                    watched.fruitful = True
+                else:
+                    watched.unseen.append(ended.key)
+                    watched.fruitful |= self._close_finished(run, [ended.key], ended.outcome)
+            watched.unseen = [key for key in watched.unseen if key in run.open]
+            watched.fruitful |= self._close_finished(run, watched.unseen)
             _, state = queue.get(self._place(shard), (None, None))
             if state is None:
-                self._settle(run, shard, watched)
-            elif any(word in state for word in ("Limit", "Invalid", "Held", "Config", "Bad", "Down")):
+                watched.left = watched.left or time.monotonic()
+                if not watched.unseen or time.monotonic() - watched.left > _VISIBLE_SECONDS:
+                    self._settle(run, shard, watched)
+            elif any(
+                word in state.lower() for word in ("limit", "invalid", "held", "partition", "bad", "down")
+            ):
                 self._say_once(run, f"Slurm keeps a job waiting, for the reason {state}")
 
     def _settle(self, run: _Run, shard: Shard, watched: _Watched) -> None:
         """An array task has left the queue. What it did not finish is free to be submitted again."""
-        self._close_finished(run, watched.keys)
+        fruitful = self._close_finished(run, watched.keys) or watched.fruitful
         lost = [key for key in watched.keys if key in run.open]
         if lost:
             self.progress.note(f"an array task ended with {len(lost)} jobs unfinished; {shard.log_tail()}")
-        for key in [] if watched.fruitful else lost:
-            run.fruitless[key] += 1
+        for key in [] if fruitful else lost:  # a time limit may hold a trial, but not all of a task's
+            if (steps := run.open[key].steps_done(self.work)) > run.steps[key]:
+                run.steps[key], fruitful = steps, True
+        for key in lost:
+            run.fruitless[key] = 0 if fruitful else run.fruitless[key] + 1
             if run.fruitless[key] >= max(_FRUITLESS_ROUNDS, self.retries + 1):
                 fault = f"its array tasks get nothing done (is slurm.time enough?); {shard.log_tail()}"
                 self._close(run, key, "fault of the machine", fault)
@@ -154,20 +175,23 @@ class SlurmExecutor(Executor):
         shard.retire()
 
     def _submit(self, run: _Run, room: int) -> None:
+        """A share is sized for a full queue, so that one free place does not get all of the work."""
         taken = {key for watched in run.watched.values() for key in watched.keys}
         free = [job for key, job in run.open.items() if key not in taken]
-        count = min(room, math.ceil(len(free) / (self._parallel or self._options.cpus or 1)))
-        if count <= 0:
+        if room <= 0 or not free:
             return
-        shares = [free[index::count] for index in range(count)]
-        size = client.max_array_size()
-        for start in range(0, count, size):
+        width = self._parallel or self._options.cpus or 1
+        count = math.ceil(len(free) / max(width, math.ceil(len(run.open) / self._options.max_queued)))
+        shares = [free[index::count] for index in range(min(room, count))]
+        size = min(run.array_size, client.max_array_size())
+        for start in range(0, len(shares), size):
             self._submit_array(run, shares[start : start + size])
 
     def _submit_array(self, run: _Run, shares: list[list[Job[Any]]]) -> None:
         folder = self.work.slurm / f"{time.strftime('%Y%m%d-%H%M%S')}-{run.stage}-{os.urandom(3).hex()}"
         with publishing(folder) as private:
             write_json(private / "request.json", run.request)
+            (private / "r2e_release").symlink_to(Path(r2e_release.__file__).resolve().parent)
             write_bytes(private / "job.sh", batch_script(self._options, folder).encode())
             for index, jobs in enumerate(shares):
                 Shard(private, index).write(jobs)
@@ -176,8 +200,11 @@ class SlurmExecutor(Executor):
             job_id = client.submit(folder / "job.sh", name, len(shares))
         except InfrastructureError:
             # sbatch can time out although the controller took the job.
-            job_id, _ = client.queued(name).get((name, 0), ("", ""))
+            job_id = "unknown"
+            with contextlib.suppress(InfrastructureError):
+                job_id, _ = client.queued(name).get((name, 0), ("", ""))
             if not job_id:
+                run.array_size = max(1, len(shares) // 2)  # the site may allow fewer than `max_queued`
                 remove(folder)
                 raise
         except InputError:
@@ -190,10 +217,12 @@ class SlurmExecutor(Executor):
             f"submitted job {job_id}: {sum(map(len, shares))} jobs in {len(shares)} array tasks"
         )
 
-    def _close_finished(self, run: _Run, keys: list[str]) -> None:
-        for key in keys:
-            if key in run.open and run.open[key].result(self.work) is not None:
-                self._close(run, key, "", None)
+    def _close_finished(self, run: _Run, keys: list[str], outcome: str = "") -> bool:
+        """Whether any had a result."""
+        finished = [key for key in keys if key in run.open and run.open[key].result(self.work) is not None]
+        for key in finished:
+            self._close(run, key, outcome, None)
+        return bool(finished)
 
     def _close(self, run: _Run, key: str, outcome: str, fault: str | None) -> None:
         if fault:

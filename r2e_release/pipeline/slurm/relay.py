@@ -7,6 +7,7 @@ takes both from there, so jobs that are still running find it again.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import secrets
 import socket
@@ -61,10 +62,10 @@ def relaying(work: WorkFolder, options: RelayOptions | None, progress: Progress)
         yield
         return
 
-    def refused(target: str) -> None:
-        progress.warn(
-            f"the relay refused a request for {target}. If builds need it, add it to slurm.relay.allow "
-            "and build with --retry-failed"
+    @functools.cache
+    def refused(target: str) -> None:  # a note, because warnings go into the release
+        progress.note(
+            f"the relay refused a request for {target}; if builds need it, add it to slurm.relay.allow"
         )
 
     earlier = _published(work)

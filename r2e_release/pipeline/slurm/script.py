@@ -7,7 +7,6 @@ import shlex
 import sys
 from pathlib import Path
 
-import r2e_release
 from r2e_release.pipeline.slurm.options import SlurmOptions
 
 _MEGABYTES = {"": 1, "K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
@@ -23,11 +22,9 @@ def batch_script(options: SlurmOptions, folder: Path) -> str:
         "mem": options.memory and _megabytes(options.memory),
     }
     directives = [f"--{name}={value}" for name, value in settings.items() if value] + list(options.options)
-    code = Path(r2e_release.__file__).parent.parent
     fields = {
         "directives": "\n".join(f"#SBATCH {directive}" for directive in directives),
         "setup": "\n".join(options.setup) or "# The configuration has no slurm.setup lines.",
-        "code": shlex.quote(str(code)),
         "python": shlex.quote(options.python or sys.executable),
         "folder": shlex.quote(str(folder)),
     }

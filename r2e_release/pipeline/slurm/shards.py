@@ -8,9 +8,11 @@ slurm/<submission>/job.sh, request.json     written before sbatch
 
 from __future__ import annotations
 
+import contextlib
 import json
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ class Ended:
     outcome: str
     fault: str | None = None
     exit_status: int = 0  # of an error that ends the whole build, and belongs to no one job
+    at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
@@ -73,11 +76,11 @@ class Shard:
 
     def ended(self, skip: int = 0) -> list[Ended]:
         """What has been reported, after the first `skip`. A line that is still being written is left."""
-        try:
-            lines = self._ended_path.read_bytes().split(b"\n")[skip:-1]
-        except FileNotFoundError:
-            return []
-        return [records.load(Ended, json.loads(line)) for line in lines]
+        found = []
+        with contextlib.suppress(FileNotFoundError, ValueError):  # over NFS, such a line can read as zeros
+            for line in self._ended_path.read_bytes().split(b"\n")[skip:-1]:
+                found.append(records.load(Ended, json.loads(line)))
+        return found
 
     def log_tail(self) -> str:
         # Outside an array, Slurm writes this number for the index.

@@ -36,8 +36,8 @@ def work_on(shard: Shard) -> int:
         shard.report(Ended(job.key, job.label, outcome, fault))
 
     node = Node(work, request.scratch, request.parallel)
-    log.info("%d jobs, %d at a time", len(jobs), node.parallel)
     try:
+        log.info("%d jobs, %d at a time", len(jobs), node.parallel)
         run_jobs(
             node, [job for job in jobs if job.result(work) is None], request.retries, request.give_up, ended
         )

@@ -1,0 +1,129 @@
+"""The submitter's decisions, against a scripted queue. The real Slurm is in tests/end_to_end."""
+
+import subprocess
+from dataclasses import dataclass
+
+import pytest
+
+from r2e_release.pipeline.executor import Job
+from r2e_release.pipeline.progress import Progress
+from r2e_release.pipeline.slurm import client, executor
+from r2e_release.pipeline.slurm.options import SlurmOptions
+from r2e_release.pipeline.slurm.shards import Ended, Shard
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import InfrastructureError, InputError
+
+POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+
+
+@dataclass(frozen=True)
+class Steps(Job):
+    name: str
+    steps: int = 1
+    key = label = property(lambda self: self.name)
+
+    def run(self, node):
+        raise AssertionError("the submitter runs nothing")
+
+    def steps_done(self, work):
+        return work.result("steps", self.key, int) or 0
+
+    def result(self, work):
+        return self.name if self.steps_done(work) >= self.steps else None
+
+
+class Queue:
+    """An array task stays for one look at the queue. In its time it does `pace` steps of each job."""
+
+    def __init__(self, work):
+        self.work, self.limit, self.pace, self.lag = work, 1000, 1, 0
+        self.tasks, self.shares, self.late = {}, [], []
+
+    def submit(self, script, name, tasks):
+        if len(self.tasks) + tasks > self.limit:
+            raise InfrastructureError("QOSMaxSubmitJobPerUserLimit")
+        for index in range(tasks):
+            self.tasks[name, index] = Shard(script.parent, index)
+            self.shares.append(len(self.tasks[name, index].keys()))
+        return "1"
+
+    def queued(self, prefix):
+        listed = {place: ("1", "RUNNING") for place in self.tasks if place[0].startswith(prefix)}
+        for shard in filter(None, map(self.tasks.pop, listed)):
+            for key in shard.keys() if self.pace else ():
+                self.late.append([self.lag, key, self.jobs[key].steps_done(self.work) + self.pace])
+                if self.late[-1][2] >= self.jobs[key].steps:
+                    shard.report(Ended(key, key, "done"))
+        for write in self.late:
+            if write[0] == 0:
+                self.work.save_result("steps", *write[1:])
+            write[0] -= 1
+        return listed
+
+    def run(self, jobs, max_queued=4):
+        self.jobs = {job.key: job for job in jobs}
+        options = SlurmOptions(max_queued=max_queued)
+        return executor.SlurmExecutor(self.work, Progress(), 0, options, None, None).results("s", jobs)
+
+
+@pytest.fixture
+def queue(tmp_path, monkeypatch):
+    queue = Queue(WorkFolder.create(tmp_path))
+    monkeypatch.setattr(executor, "_POLL_SECONDS", (0, 0))
+    for name in ("submit", "queued"):
+        monkeypatch.setattr(client, name, getattr(queue, name))
+    for name in ("require_slurm", "max_array_size", "cancel"):
+        monkeypatch.setattr(client, name, lambda *_: 1000)
+    return queue
+
+
+def test_a_time_limit_need_only_hold_one_step(queue):
+    assert queue.run([Steps("long", 8)]) == ["long"]
+    queue.pace = 0
+    with pytest.raises(InfrastructureError, match="get nothing done"):
+        queue.run([Steps("stuck")])
+
+
+def test_a_site_that_allows_fewer_jobs_than_max_queued_gets_them_in_turn(queue):
+    queue.limit = 3
+    assert len(queue.run([Steps(str(number)) for number in range(32)], max_queued=16)) == 32
+
+
+def test_a_refusal_that_nothing_queued_explains_is_not_waited_out_for_ever(queue, monkeypatch):
+    monkeypatch.setattr(executor, "_SILENCE_SECONDS", 0.05)
+    queue.limit = 0
+    with pytest.raises(InfrastructureError, match="MaxSubmit"):
+        queue.run([Steps("a")])
+
+
+def test_the_last_free_place_in_the_queue_does_not_get_all_the_work(queue, monkeypatch):
+    ending = {(f"{executor.name_prefix(queue.work)}pilot", index): ("0", "COMPLETING") for index in range(3)}
+    monkeypatch.setattr(
+        client, "queued", lambda prefix: queue.queued(prefix) | ({} if queue.shares else ending)
+    )
+    queue.run([Steps(str(number)) for number in range(40)])
+    assert max(queue.shares) == 10
+
+
+def test_a_result_that_the_shared_filesystem_shows_late_is_waited_for(queue):
+    queue.lag = 20
+    assert queue.run([Steps("a")]) == ["a"]
+    assert queue.shares == [1]
+
+
+@pytest.mark.parametrize(
+    ("reason", "error"),
+    [
+        ("QOSMaxSubmitJobPerUserLimit", InfrastructureError),
+        ("AssocGrpSubmitJobsLimit", InfrastructureError),
+        ("QOSMaxWallDurationPerJobLimit", InputError),
+        ("QOSMinGRES", InputError),
+    ],
+)
+def test_only_a_full_queue_is_a_refusal_that_passes(monkeypatch, tmp_path, reason, error):
+    words = f"sbatch: error: {reason}\nsbatch: error: Batch job submission failed: {POLICY}\n"
+    monkeypatch.setattr(
+        client, "run", lambda *_, **__: subprocess.CompletedProcess([], 1, b"", words.encode())
+    )
+    with pytest.raises(error, match=reason):
+        client.submit(tmp_path / "job.sh", "name", 1)
