@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from r2e_release import __version__
+from r2e_release.cli.output import plain
 from r2e_release.runtime.errors import InputError, MachineError, ReleaseError
 
 # Here rather than in the commands' docstrings, so that `--help` imports none of them.
@@ -56,7 +57,7 @@ class _Commands(click.Group):
             raise  # click ends quietly
         except (ReleaseError, OSError) as caught:
             error = caught if isinstance(caught, ReleaseError) else _explained(caught)
-            click.echo(f"error: {error}", err=True)
+            click.echo(plain(f"error: {error}"), err=True)
             ctx.exit(error.exit_status)
 
 

@@ -11,6 +11,7 @@ from r2e_release.cli.funnel import print_funnel
 from r2e_release.cli.options import existing_work_option
 from r2e_release.cli.output import json_option, plain, print_json
 from r2e_release.pipeline.overview import overview
+from r2e_release.pipeline.stages import STAGES
 from r2e_release.pipeline.work import WorkFolder
 from r2e_release.runtime.records import dump
 
@@ -38,7 +39,9 @@ def status(work: Path, as_json: bool) -> None:
         extra = {"per_minute": now.per_minute, "seconds_left": now.seconds_left, "slurm": found.slurm}
         print_json({**dump(now), **extra, "decisions": Counter(d.decision for d in found.decisions)})
         return
-    click.echo(f"Build: {_STATES[now.state]} (as of {_duration(time.time() - now.updated)} ago)")
+    early = now.state == "finished" and now.stage != STAGES[-1]
+    state = "stopped early by --until; no release was sealed" if early else _STATES[now.state]
+    click.echo(f"Build: {state} (as of {_duration(time.time() - now.updated)} ago)")
     if now.message:
         click.echo(plain(now.message))
     line = f"Stage: {now.stage}" + ("" if now.total is None else f", {now.done} of {now.total}")

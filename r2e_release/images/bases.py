@@ -71,7 +71,7 @@ def fetch_base(pin: BasePin, options: ImageOptions, store: Path) -> None:
 
 def base_origin(name: str, architecture: str, options: ImageOptions) -> Path | Reference:
     """Where the image `name` comes from, after `images.bases`."""
-    text = _replacement(name, options) or name
+    text = replacement_of(name, options) or name
     if text.startswith("/"):
         path = Path(text.replace("{arch}", architecture))
         if not path.is_file():
@@ -86,7 +86,7 @@ def base_origin(name: str, architecture: str, options: ImageOptions) -> Path | R
         raise InputError(f"images.bases: {name}: {error}", hint="Start a file's path with ./ or /.") from None
 
 
-def _replacement(name: str, options: ImageOptions) -> str | None:
+def replacement_of(name: str, options: ImageOptions) -> str | None:
     """`python:3.9` and `docker.io/library/python:3.9` find each other's entry."""
     if name in options.bases:
         return options.bases[name]
@@ -124,7 +124,7 @@ def _pin_image(origin: Reference, reference: str, architecture: str, options: Im
 @contextlib.contextmanager
 def _blaming(name: str, options: ImageOptions) -> Iterator[None]:
     """A bad image is the user's fault where the configuration chose it, and else the task's."""
-    replacement = _replacement(name, options)
+    replacement = replacement_of(name, options)
     try:
         yield
     except (oci.BadImage, PermissionError) as error:

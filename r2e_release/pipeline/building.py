@@ -104,7 +104,9 @@ def run_build(
         }
         for name in (name for name in steps if name in wanted or name == "select"):
             steps[name]()
-            locking.save(complete=name in ("wheelhouse", "validate"))
+            # A task that the machine failed may be back in the next build, and want its pins.
+            faulty = any(decision.reason == "infrastructure" for decision in build.decisions)
+            locking.save(complete=name in ("wheelhouse", "validate") and not faulty)
             build.save()
             check_minimum(build.decisions, config.select.minimum)
         if "package" in wanted:

@@ -109,9 +109,11 @@ def _check_validate(document: Document) -> None:
 def _check_requirements(document: Document) -> None:
     for index, text in enumerate(document.data.get("wheelhouse", {}).get("requirements", ())):
         try:
-            Requirement(text)
+            by_name = Requirement(text).url is None
         except InvalidRequirement:
-            message = f"{text!r} is not a requirement; write it like `chardet` or `pytest==8.4.1`"
+            by_name = False
+        if not by_name:
+            message = f"{text!r} is not a requirement by name; write it like `chardet` or `pytest==8.4.1`"
             document.complain(("wheelhouse", "requirements", index), message)
 
 
@@ -145,8 +147,12 @@ def _anchored(config: Config) -> Config:
         for name, value in config.mirrors.remotes.items()
     }
     architectures = tuple(dict.fromkeys(config.images.architectures))
+    python = config.slurm.python
+    if python and "/" in python:  # a bare name is looked up on the node's PATH
+        python = str(_absolute(python, folder))
     return replace(
         config,
+        slurm=replace(config.slurm, python=python),
         source=replace(source, path=source.path and _absolute(source.path, folder)),
         images=replace(config.images, bases=bases, architectures=architectures),
         mirrors=replace(config.mirrors, remotes=remotes),

@@ -163,10 +163,10 @@ def _syntax_problem(error: Exception, text: str) -> tuple[int, str]:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return 1, "this is not YAML text"
     line = error.problem_mark.line
-    shown = text.split("\n")[line]
-    fix = (
-        "use spaces, not tabs"
-        if "\t" in shown
-        else "check the indentation, and quote values that hold : # * or {"
-    )
+    around = "".join(text.splitlines()[max(0, line - 1) : line + 1])
+    fix = "check the indentation, and quote values that hold : # * or {"
+    if "\xa0" in around:
+        fix = "use plain spaces, not the no-break spaces that come from a web page"
+    elif "\t" in around:
+        fix = "use spaces, not tabs"
     return line + 1, f"not valid YAML ({error.problem}); {fix}"

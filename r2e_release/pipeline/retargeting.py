@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
+from r2e_release.images.bases import replacement_of
+from r2e_release.images.options import ImageOptions
 from r2e_release.pipeline.config import Config
 from r2e_release.pipeline.lock import parse_lock
 from r2e_release.pipeline.shipping import configuration_of
@@ -44,16 +46,19 @@ def retargeted(
 def _bases(release: Release, architecture: str, given: Mapping[str, str]) -> dict[str, str]:
     """A registry's index names every architecture's image, so the same index gives the matching one."""
     pins = [base.pin for base in parse_lock(release.lock(), f"the lock of {release.root}").bases.values()]
-    bases = {
-        pin.reference: f"{pin.repository}@{pin.index_digest or pin.digest}" for pin in pins if pin.repository
+    origins = {
+        pin.reference.partition(" ")[0]: pin.repository
+        and f"{pin.repository}@{pin.index_digest or pin.digest}"
+        for pin in pins
     }
-    bases.update(given)
-    if missing := sorted({pin.reference for pin in pins} - bases.keys()):
+    chosen = ImageOptions(bases=given)
+    bases = {name: origin for name, old in origins.items() if (origin := replacement_of(name, chosen) or old)}
+    if missing := sorted(origins.keys() - bases.keys()):
         raise InputError(
             f"the release was built on local files for {', '.join(missing)}, so it names no other base",
             hint=f"Give a reference or file for each: --base {missing[0]}=./base-{architecture}.tar",
         )
-    return bases
+    return {**given, **bases}
 
 
 def _remotes(release: Release, work: WorkFolder) -> dict[str, str]:

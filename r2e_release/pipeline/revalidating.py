@@ -67,7 +67,7 @@ def revalidate(
     ):
         progress.stage("materialize")
         runtime = materialize(release.root, work.root / "runtime", subset=subset, architecture=architecture)
-        routes = [runtime.route(task_id) for task_id in runtime.task_ids()]
+        routes = runtime.routes()
         _lend_stores(runtime, work)
         for route in routes:
             work.save_task(route.task.sha256, to_tar(runtime.files(route.task.task_id)))

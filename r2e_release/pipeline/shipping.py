@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from r2e_release.images.bases import replacement_of
+from r2e_release.images.options import ImageOptions
 from r2e_release.pipeline.config import Config, parse_config
 from r2e_release.pipeline.lock import Lock
 from r2e_release.release.reading import Release
@@ -19,7 +22,7 @@ from r2e_release.runtime.route import TaskInfo
 _USER_IN_URL = re.compile(r"(?<=://)[^/]*@|^[^/@:]+@(?=[\w.-]+:)")
 
 
-def _local(value: str) -> Path | None:
+def local_path(value: str) -> Path | None:
     path = value.removeprefix("file://")
     return Path(path) if os.path.isabs(path) else None
 
@@ -28,7 +31,7 @@ def local_inputs(config: Config) -> list[Path]:
     """The source, base images and clones that are files of this machine."""
     values = [*config.images.bases.values(), *config.mirrors.remotes.values()]
     spelled = {value.replace("{arch}", arch) for value in values for arch in config.images.architectures}
-    return [path for path in (config.source.path, *map(_local, sorted(spelled))) if path]
+    return [path for path in (config.source.path, *map(local_path, sorted(spelled))) if path]
 
 
 def shipped_configuration(config: Config, lock: Lock, tasks: Iterable[TaskInfo]) -> str:
@@ -39,17 +42,21 @@ def shipped_configuration(config: Config, lock: Lock, tasks: Iterable[TaskInfo])
     if config.source.path:
         data["source"]["path"] = f"sha256:{lock.source.pin.sha256}"
 
-    def base(reference: str, value: str) -> str:
-        digests = [
-            locked.pin.digest for name, locked in lock.bases.items() if name.partition(" ")[2] == reference
-        ]
-        return " ".join(digests) or "unused" if _local(value) else value
+    def base(name: str, value: str) -> str:
+        if not local_path(value):
+            return value
+        entry = ImageOptions(bases={name: value})
+        pins = (locked.pin for locked in lock.bases.values())
+        digests = [pin.digest for pin in pins if replacement_of(pin.reference.partition(" ")[0], entry)]
+        return " ".join(digests) or "unused"
 
-    commits = sorted({((task.repository or "").lower(), task.base_commit or "") for task in tasks})
+    commits = defaultdict(set)
+    for task in tasks:
+        commits[(task.repository or "").lower()].add(task.base_commit or "")
 
     def remote(repository: str, value: str) -> str:
-        pinned = [commit for name, commit in commits if name == repository.lower()]
-        return f"sha256:{key_of(pinned)}" if _local(value) else _USER_IN_URL.sub("", value)
+        pinned = sorted(commits[repository.lower()])
+        return f"sha256:{key_of(pinned)}" if local_path(value) else _USER_IN_URL.sub("", value)
 
     data["images"]["bases"] = {name: base(name, value) for name, value in config.images.bases.items()}
     data["mirrors"]["remotes"] = {name: remote(name, value) for name, value in config.mirrors.remotes.items()}

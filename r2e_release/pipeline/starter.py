@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
+import math
 import os
 import re
 from collections import Counter
 from pathlib import Path
 
 import jinja2
+import yaml
 
 from r2e_release.pipeline.config import Config
 from r2e_release.pipeline.planning import Prepared, prepare_tasks, source_cache
@@ -56,12 +57,12 @@ def _look_at(options: SourceOptions, folder: Path) -> dict[str, object]:
         source = open_source(options, cache)
         selection = plan_selection(source, config.select)
         prepared = [
-            p for _, p in prepare_tasks(source, selection.decisions, config) if isinstance(p, Prepared)
+            p.plans for _, p in prepare_tasks(source, selection.decisions, config) if isinstance(p, Prepared)
         ]
         bases = Counter(
             reference
-            for task in prepared
-            for plans in task.plans.values()
+            for by_architecture in prepared
+            for plans in by_architecture.values()
             for plan in plans.values()
             for reference in plan.references
         )
@@ -85,4 +86,6 @@ def _look_at(options: SourceOptions, folder: Path) -> dict[str, object]:
 
 def _scalar(value: object) -> str:
     text = str(value)
-    return text if re.fullmatch(r"[A-Za-z./][\w./-]*", text) and text.lower() != "null" else json.dumps(text)
+    if re.fullmatch(r"[A-Za-z./][\w./-]*", text) and text.lower() != "null":
+        return text
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).strip()

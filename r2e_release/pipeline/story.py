@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from r2e_release.pipeline.ledger import read_ledger
+from r2e_release.pipeline.ledger import read_decisions, read_ledger
 from r2e_release.pipeline.work import DEFAULT_NAME, WorkFolder
 from r2e_release.release.evidence import trial_logs
 from r2e_release.release.reading import Release, open_release
@@ -61,10 +61,10 @@ def story_of(origin: Origin, task_id: str) -> Story:
 
 
 def _from_work(work: WorkFolder, task_id: str) -> Story:
-    heading, entries = read_ledger(work)
-    entry = next((entry for entry in entries if entry.decision.task_id == task_id), None)
+    heading, entries = read_ledger(work, task_id)
+    entry = next(entries, None)
     if entry is None:
-        raise _unknown(task_id, (entry.decision for entry in read_ledger(work)[1]))
+        raise _unknown(task_id, read_decisions(work))
     stored = [
         stored_validation(route, heading.validate, work.trials, entry.wheels.get(architecture))
         for architecture, route in entry.routes.items()

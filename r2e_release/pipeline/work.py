@@ -88,8 +88,9 @@ class WorkFolder:
         return self.root / "tasks" / sha256[:2] / f"{sha256}.tar"
 
     def save_task(self, sha256: str, tar: bytes) -> None:
-        if not self.task_path(sha256).exists():
-            write_bytes(self.task_path(sha256), tar)
+        path = self.task_path(sha256)
+        if not path.exists() or path.stat().st_size != len(tar):
+            write_bytes(path, tar)
 
     def task_files(self, sha256: str) -> TaskFiles:
         return from_tar(self.task_path(sha256).read_bytes())

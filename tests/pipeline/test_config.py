@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from devkit.tasks import plain_task, write_folder
 from r2e_release import schemas
 from r2e_release.pipeline.config import Config, load_config
+from r2e_release.pipeline.starter import starter_configuration
 from r2e_release.runtime.errors import InputError
+from r2e_release.tasks.options import SourceOptions
 
 FULL = """\
 name: r2egym-1k
@@ -100,8 +103,8 @@ def test_a_time_limit_is_not_read_as_a_number(load):
 
 def test_all_problems_come_at_once_with_lines_and_the_nearest_key(load):
     text = (
-        "source:\n  hub: a/b\nselect:\n  bufer: 3\n  minimum: many\n  strategy: balnced\n  seed: 1\n  seed: 2\n"
-        "attempts: 2\nwheelhouse:\n  requirements:\n    - chardet\n    - -r other.txt\n"
+        "source:\n  hub: a/b\nselect:\n  bufer: 3\n  minimum: many\n  strategy: balnced\n  seed: 1\n"
+        "  seed: 2\nattempts: 2\nwheelhouse:\n  requirements:\n    - chardet\n    - -r other.txt\n"
     )
     assert problems(load, text) == [
         "1: `name` is missing; add it",
@@ -110,7 +113,7 @@ def test_all_problems_come_at_once_with_lines_and_the_nearest_key(load):
         "6: select.strategy: 'balnced' is not allowed; did you mean `balanced`?",
         "8: `seed` is also set on line 7; keep one of them",
         "9: unknown key `attempts`; indent it under `validate:`",
-        "13: wheelhouse.requirements: '-r other.txt' is not a requirement; "
+        "13: wheelhouse.requirements: '-r other.txt' is not a requirement by name; "
         "write it like `chardet` or `pytest==8.4.1`",
     ]
 
@@ -136,12 +139,21 @@ def test_all_problems_come_at_once_with_lines_and_the_nearest_key(load):
         (SMALL + "validate: {passing_reward: .nan}\n", "must be a number"),
         (SMALL + 'slurm: {partition: "a\\nrm -rf ~"}\n', "right form"),
         (SMALL + "slurm: {relay: {listen: 0.0.0.0}}\n", "`allow` is missing"),
+        (SMALL + "wheelhouse: {requirements: ['a @ file:///a.whl']}\n", "by name"),
+        ("name:\xa0x\nsource: {path: tasks}\n", "no-break"),
+        ("name: 'a\u2028\u2028\u2028b' x: [", "not valid YAML"),
         (SMALL + "format_version: 2\n", "format_version"),
         ("name: x\nsource: &a {path: *a}\n", "must be text"),
     ],
 )
 def test_wrong_values_are_named(load, text, words):
     assert words in "\n".join(problems(load, text))
+
+
+@pytest.mark.parametrize("name", ["my tasks: 1", "\U0001f600 é", "null", "007"])
+def test_init_writes_any_folder_name_so_that_it_reads_back(load, tmp_path, name):
+    source = write_folder(tmp_path / name, {"t": plain_task()})
+    assert load(starter_configuration(SourceOptions(path=source), tmp_path)).source.path == source
 
 
 def test_id_lists_are_files_or_lists(load, tmp_path):

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import os
-import time
-from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from r2e_release.images.bases import fetch_base, resolve_base
-from r2e_release.mirrors.fetching import check_not_solved, fetch_commits
+from r2e_release.images.bases import fetch_base, replacement_of, resolve_base
+from r2e_release.images.origins.references import split_platform
+from r2e_release.mirrors.fetching import check_not_solved, fetch_commits, held_commits
+from r2e_release.mirrors.remotes import remote_of
 from r2e_release.pipeline.jobs import Failure
 from r2e_release.pipeline.lock import LockedBase
+from r2e_release.pipeline.shipping import local_path
 from r2e_release.pipeline.state import Build
 from r2e_release.runtime.errors import InfrastructureError, TaskError
 from r2e_release.runtime.records import key_of
+from r2e_release.runtime.release.mirrors import mirror_path
 from r2e_release.runtime.route import TaskInfo
 from r2e_release.tasks.model import Task
 
+RETRY_HINT = "--retry-failed tries again"
 _DOWNLOADS_AT_ONCE = 4
 
 T = TypeVar("T")
@@ -40,33 +45,56 @@ def fetch(build: Build) -> None:
                 by_base[architecture, reference].append(task.task_id)
     build.progress.stage("fetch", len(by_repository) + len(by_base))
 
+    stopping = threading.Event()
+
     def mirror(tasks: list[TaskInfo]) -> dict[str, Failure]:
-        failures = _retried(build, partial(_mirror, build, tasks))
+        failures = _retried(build, partial(_mirror, build, tasks), stopping)
         return {task.task_id: failures for task in tasks} if isinstance(failures, Failure) else failures
 
     def base(architecture: str, reference: str) -> dict[str, Failure]:
-        failure = _retried(build, partial(_base, build, architecture, reference))
+        failure = _retried(build, partial(_base, build, architecture, reference), stopping)
         return dict.fromkeys(by_base[architecture, reference], failure) if failure else {}
 
-    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    downloads = {name: partial(mirror, tasks) for name, tasks in by_repository.items()}
+    downloads |= {f"{key[1]} ({key[0]})": partial(base, *key) for key in sorted(by_base)}
     try:
-        futures = [(name, pool.submit(mirror, tasks)) for name, tasks in by_repository.items()]
-        futures += [(f"{key[1]} ({key[0]})", pool.submit(base, *key)) for key in sorted(by_base)]
-        for label, future in futures:  # in order, so that a task with two faults always gets the same reason
-            failures = future.result()
+        # In order, so that a task with two faults always gets the same reason.
+        for label, failures in zip(downloads, _in_background([*downloads.values()], stopping), strict=True):
             for task_id, failure in failures.items():
                 build.exclude(task_id, failure)
             build.progress.advance(label, f"{len(failures)} excluded" if failures else "")
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        stopping.set()
 
 
-def _retried(build: Build, work: Callable[[], T]) -> T | Failure:
+def _in_background(calls: Sequence[Callable[[], T]], stopping: threading.Event) -> Iterator[T]:
+    """Their results. Unlike a pool's threads, these do not keep an interrupted process from ending."""
+    futures = [Future[T]() for _ in calls]
+    waiting = deque(zip(calls, futures, strict=True))
+
+    def work() -> None:
+        while not stopping.is_set():
+            try:
+                call, future = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+    for _ in range(_DOWNLOADS_AT_ONCE):
+        threading.Thread(target=work, daemon=True).start()
+    return (future.result() for future in futures)
+
+
+def _retried(build: Build, work: Callable[[], T], stopping: threading.Event) -> T | Failure:
     for number in range(build.config.validate.retries):
         try:
             return work()
         except InfrastructureError:
-            time.sleep(min(30, 2**number))
+            if stopping.wait(min(30, 2**number)):
+                raise
     try:
         return work()
     except InfrastructureError as error:
@@ -79,18 +107,24 @@ def _mirror(build: Build, tasks: list[TaskInfo]) -> dict[str, Failure]:
     """Fetch one repository's commits. Returns the tasks that cannot go on."""
     work, options = build.work, build.config.mirrors
     repository = tasks[0].repository or ""
-    remote = next((url for name, url in options.remotes.items() if name.lower() == repository.lower()), "")
+    # Any entry of `remotes` may be a submodule's.
+    asked = key_of(
+        options.history, {name: "" if local_path(url) else url for name, url in options.remotes.items()}
+    )
+    commits = {task.base_commit or "" for task in tasks}
+    keys = {commit: key_of("commit", repository.lower(), commit, asked) for commit in commits}
     # A commit that was missing is not asked for again, so that a moved work folder needs no network.
     # A local clone is asked again: that costs nothing, and its owner may have fetched the commit since.
-    keys = {
-        commit: key_of("commit", repository.lower(), commit, "" if os.path.isabs(remote) else remote)
-        for commit in {task.base_commit or "" for task in tasks}
-    }
-    remembered = {} if os.path.exists(remote) else keys
-    missing = {c: found for c, key in remembered.items() if (found := work.result("failures", key, Failure))}
-    for commit, error in fetch_commits(
-        work.stores.mirrors, repository, keys.keys() - missing, options
-    ).items():
+    clone = remote_of(repository, options.remotes).folder
+    held = held_commits(mirror_path(work.stores.mirrors, repository), options.history)
+    remembered = () if clone and clone.exists() else commits - held.keys()
+    missing = {c: found for c in remembered if (found := work.result("failures", keys[c], Failure))}
+    if missing:
+        build.progress.note(
+            f"{repository}: an earlier build could not get {len(missing)} commits; {RETRY_HINT}"
+        )
+    unavailable = fetch_commits(work.stores.mirrors, repository, commits - missing.keys(), options)
+    for commit, error in unavailable.items():
         missing[commit] = Failure.of(error)
         work.save_result("failures", keys[commit], missing[commit])
     failures = {}
@@ -108,12 +142,14 @@ def _mirror(build: Build, tasks: list[TaskInfo]) -> dict[str, Failure]:
 def _base(build: Build, architecture: str, reference: str) -> Failure | None:
     """Lock and fetch one base image."""
     work, options, name = build.work, build.config.images, base_name(architecture, reference)
-    stand_in = options.bases.get(reference, reference).replace("{arch}", architecture)
+    bare, platform = split_platform(reference, architecture)
+    stand_in = (replacement_of(bare, options) or reference).replace("{arch}", platform)
     asked = "file" if os.path.isabs(stand_in) else stand_in
     held = build.lock.held.bases.get(name)
     pin = held.pin if held and held.asked == asked else None
     key = key_of("base", name, asked, options.registry_mirrors)
     if asked != "file" and (failure := work.result("failures", key, Failure)):
+        build.progress.note(f"an earlier build could not get the base image {reference}; {RETRY_HINT}")
         return failure
     try:
         if pin is None or (asked == "file" and os.path.exists(stand_in)):
@@ -121,6 +157,8 @@ def _base(build: Build, architecture: str, reference: str) -> Failure | None:
             if found != pin:
                 build.lock.stale(f"the base image {reference} is new or has changed")
             pin = found
+        elif asked == "file":
+            build.progress.note(f"{stand_in} is not here, so {reference} is the file that the lock pins")
         fetch_base(pin, options, work.stores.images)
     except TaskError as error:
         work.save_result("failures", key, Failure.of(error))

@@ -7,7 +7,7 @@ from functools import partial
 
 from r2e_release.images.building import BuiltImage, build_key, sbom_path
 from r2e_release.pipeline.jobs import Failure, ImageJob
-from r2e_release.pipeline.stages.fetch import base_name
+from r2e_release.pipeline.stages.fetch import RETRY_HINT, base_name
 from r2e_release.pipeline.state import Build
 from r2e_release.pipeline.work import WorkFolder
 from r2e_release.release.contents import ImageSource
@@ -18,6 +18,7 @@ from r2e_release.runtime.taskfiles import TaskFiles, subtree
 
 def images(build: Build) -> None:
     work, bases = build.work, build.lock.used.bases
+    relayed = build.config.slurm.relay.allow if build.config.slurm.relay else ()
     jobs: dict[int, ImageJob] = {}  # by the identity of a plan, which tasks share
     uses = []
     for task in build.candidates():
@@ -26,11 +27,15 @@ def images(build: Build) -> None:
                 if id(plan) not in jobs:
                     pins = {name: bases[base_name(architecture, name)].pin for name in plan.references}
                     try:
-                        jobs[id(plan)] = ImageJob(build_key(plan, pins), plan, pins, task.sha256)
+                        jobs[id(plan)] = ImageJob(build_key(plan, pins), plan, pins, task.sha256, relayed)
                     except TaskError as error:
                         build.exclude(task.task_id, Failure.of(error))
                         continue
                 uses.append((task, architecture, context, id(plan)))
+    # Of the plans for one image the last is run, so that must be the most patient.
+    jobs = dict(sorted(jobs.items(), key=lambda item: item[1].plan.timeout_sec))
+    if any(isinstance(job.result(work), Failure) for job in jobs.values()):
+        build.progress.note(f"some images failed in an earlier build; {RETRY_HINT}")
     found = build.executor.results("images", list(jobs.values()), tolerate_faults=build.tolerates_faults)
     results = dict(zip(jobs, found, strict=True))
 
@@ -44,6 +49,10 @@ def images(build: Build) -> None:
             build.images.setdefault(image.file, ImageSource(image, result.log, result.provided, sbom, files))
         else:
             build.exclude(task.task_id, Failure.of(result))
+    for file, source in build.images.items():
+        for item in source.provided:
+            if item.startswith("not added:"):
+                build.progress.warn(f"{file}: {item}")
     for task in build.candidates():
         routes = {arch: Route(task, routed[task.task_id, arch]) for arch in build.plans[task.task_id]}
         build.entries[task.task_id] = replace(build.entries[task.task_id], routes=routes)

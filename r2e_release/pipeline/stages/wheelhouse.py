@@ -33,6 +33,9 @@ def wheelhouse(build: Build) -> None:
     sets = {name: result for name, result in results.items() if isinstance(result, WheelSet)}
     lock.used.add_wheels({jobs[name].key: wheels for name, wheels in sets.items()})
     build.image_wheels = {file: wheels.wheels for (task_id, file), wheels in sets.items() if not task_id}
+    for file in build.image_wheels:
+        if failed := ", ".join(sets["", file].failed_online):
+            build.progress.warn(f"wheelhouse.requirements: {file} cannot install {failed}")
 
     for task in build.candidates():
         entry, routes, own = build.entries[task.task_id], {}, {}

@@ -105,7 +105,7 @@ def _smoke(runtime: RuntimeFolder, task_ids: tuple[str, ...] | None, options: ar
 
     present = runtime.task_ids()
     if task_ids is None:
-        task_ids = choose_tasks(map(runtime.route, present))
+        task_ids = choose_tasks(runtime.routes())
     elif not task_ids or set(task_ids) - set(present):
         raise InputError(f"{options.smoke_tasks} must list one or more of the tasks that were materialized")
     smoke = run_smoke(runtime, task_ids, options.scratch, options.jobs, _say)

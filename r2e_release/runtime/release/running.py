@@ -52,7 +52,7 @@ def prepare_layers(
     runtime: RuntimeFolder, scratch: Path | None, jobs: int, progress: Callable[[str], None]
 ) -> list[str]:
     """Keep each hook's result in the runtime folder, for every node. Returns a line for each failure."""
-    task_ids = runtime.task_ids()
+    task_ids = [route.task.task_id for route in runtime.routes()]
     failures = []
     layers: set[Path | None] = set()
     with Site.open(scratch) as site:

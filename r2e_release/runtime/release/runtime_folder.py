@@ -13,9 +13,10 @@ import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from r2e_release.runtime.errors import InputError
-from r2e_release.runtime.files import read_json
+from r2e_release.runtime.files import read_json, read_jsonl
 from r2e_release.runtime.records import load
 from r2e_release.runtime.release import layout
 from r2e_release.runtime.release.rows import route_from_row
@@ -90,10 +91,18 @@ class RuntimeFolder:
                 if offset < 0:
                     raise KeyError(task_id)
                 lines.seek(offset)
-                row = json.loads(lines.readline())
-            self._dockerfiles[task_id] = row.get("dockerfile_sha256")
-            self._routes[task_id] = route_from_row(row, self.state.images)
+                self._remember(json.loads(lines.readline()))
         return self._routes[task_id]
+
+    def routes(self) -> list[Route]:
+        """Those of `task_ids`, in one pass: `route` searches the whole file for each."""
+        for row in read_jsonl(self.root / ROUTES):
+            self._remember(row)
+        return [self.route(task_id) for task_id in self.task_ids()]
+
+    def _remember(self, row: Mapping[str, Any]) -> None:
+        self._dockerfiles[row["task_id"]] = row.get("dockerfile_sha256")
+        self._routes[row["task_id"]] = route_from_row(row, self.state.images)
 
     def dockerfile_sha256(self, task_id: str) -> str | None:
         """Of the environment/Dockerfile that the task's image was built from."""
