@@ -166,6 +166,14 @@ def test_the_builders_paths_and_proxy_are_masked_in_logs_and_details(tmp_path, m
         make_release(dataclasses.replace(contents, configuration=f"# {said}\n"), out)
 
 
+def test_a_build_may_run_in_a_folder_that_its_base_image_also_has(tmp_path):
+    pin = {"config": {"env": {"PATH": "/root/.cargo/bin"}}}
+    contents = make_contents(tmp_path, {"a": plain_task()}, private=["/root"], lock={"bases": {"b": pin}})
+    assert open_release(make_release(contents, tmp_path / "rel")).lock() == contents.lock
+    with pytest.raises(GateError, match="json would name /root"):
+        make_release(dataclasses.replace(contents, lock={"asked": "/root/base.tar"}), tmp_path / "rel")
+
+
 def test_only_whole_paths_are_masked():
     assert Masker(["/work/", "/"])("/work/a /workspace /my/work file:///work") == (
         "<builder>/a /workspace /my/work file://<builder>"
