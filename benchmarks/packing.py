@@ -1,4 +1,4 @@
-"""Packing a root filesystem of about 300 MB into a SIF, against `apptainer build`."""
+"""Packing a root filesystem of over 300 MB into a SIF, against `apptainer build`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from r2e_release.runtime.sandbox.programs import find_apptainer, find_tool
 def measure(folder: Path) -> Iterator[Ratio]:
     root, ours, stock = folder / "root", folder / "ours.sif", folder / "stock.sif"
     root.mkdir()
-    unpack_file(debian_base("python"), root)
+    unpack_file(debian_base("compiler"), root)
     size = sum(status.st_size for _, status in walk(root) if stat.S_ISREG(status.st_mode))
 
     def pack() -> None:

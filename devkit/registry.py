@@ -27,7 +27,6 @@ _OCI = "application/vnd.oci.image"
 @dataclass(frozen=True)
 class Registry:
     host: str  # 127.0.0.1:<port>
-    log: Path
     session: requests.Session
 
     def push(self, name: str, layers: Mapping[str, Path | Sequence[Path]], **config: Any) -> str:
@@ -42,10 +41,6 @@ class Registry:
         ]
         self._put_manifest(repository, tag or "latest", "index", {"manifests": images})
         return f"{self.host}/{name}"
-
-    def downloads(self) -> list[str]:
-        """The digest of each blob that was fetched, as often as it was."""
-        return re.findall(r'"GET /v2/\S+/blobs/(sha256:\w+) HTTP/1.1" 200', self.log.read_text())
 
     def _push_image(self, repository: str, architecture: str, tars: Sequence[Path], config: Any) -> Any:
         platform = {"architecture": OCI_NAMES[architecture], "os": "linux"}
@@ -96,7 +91,7 @@ def serve_registry(folder: Path, *, login: bool = False) -> Iterator[Registry]:
             ["docker-registry", "serve", folder / "config.yml"], stdout=output, stderr=subprocess.STDOUT
         )
         try:
-            yield Registry(_address(server, log), log, session)
+            yield Registry(_address(server, log), session)
         finally:
             server.kill()
             server.wait()

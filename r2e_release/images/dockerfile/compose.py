@@ -92,7 +92,8 @@ class _Reader:
             pairs = self.pairs(value) if name == "environment" else self.env_files(value)
             self.override(*(literal(where, "ENV", *pair) for pair in pairs.items()))
         elif name in ("working_dir", "user"):
-            self.override(literal(where, "USER" if name == "user" else "WORKDIR", self.text(value)))
+            if text := self.text(value):
+                self.override(literal(where, "USER" if name == "user" else "WORKDIR", text))
         elif name == "entrypoint":
             self.override(Instruction(where, "ENTRYPOINT", self.words(value), json=True))
         elif name == "command":
