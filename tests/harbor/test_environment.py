@@ -220,10 +220,9 @@ def test_a_task_elsewhere_needs_its_runtime_named(create, runtime, tmp_path, mon
 
 
 @pytest.mark.parametrize("setting", ["gpus = 1", "env = {A = '${NOT_SET_ANYWHERE}'}"])
-def test_what_one_task_cannot_have_fails_its_start_and_not_the_job(create, tmp_path, setting):
-    environment = create(
-        write_folder(tmp_path, {"plain": plain_task(toml=f"[environment]\n{setting}\n")}) / "plain"
-    )
+def test_what_one_task_cannot_have_fails_its_start_and_not_the_job(create, runtime, tmp_path, setting):
+    copies = write_folder(tmp_path, {"plain": plain_task(toml=f"[environment]\n{setting}\n")})
+    environment = create(copies / "plain", sif_cache=runtime.stores.images)
     with pytest.raises(SandboxBuildFailedError, match=r"GPU|NOT_SET_ANYWHERE"):
         output(environment, "true")
 
