@@ -103,6 +103,7 @@ def test_each_task_passes_with_its_solution_and_fails_without(project):
         ("native", "earlier", "later", "python36"), ("retained", "")
     )
     assert not [name for name, row in decisions.items() if "no-terminal" in row["findings"]]
+    assert "answer-leak" not in decisions["native"]["findings"]  # the installed copy is gone
 
 
 def test_each_commit_sees_only_its_own_version_of_a_dependency(project):
