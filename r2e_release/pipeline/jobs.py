@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -150,10 +150,18 @@ class ValidateJob(Job[Validation]):
         return decision.reason or decision.decision
 
     def result(self, work: WorkFolder) -> Validation | None:
-        return stored_validation(self.route, self.options, work.trials, self.wheels)
+        """Without the logs, which for a large build would not fit in memory. `with_logs` has them."""
+        found = stored_validation(self.route, self.options, work.trials, self.wheels)
+        return found and replace(found, trials=tuple(replace(trial, logs={}) for trial in found.trials))
 
     def steps_done(self, work: WorkFolder) -> int:
         return len(read_journal(work.trials, self.route).trials)
+
+
+def with_logs(work: WorkFolder, route: Route, validation: Validation) -> Validation:
+    journal = read_journal(work.trials, route)
+    trials = (replace(t, logs=(journal.trial(t.arm, t.attempt) or t).logs) for t in validation.trials)
+    return replace(validation, trials=tuple(trials))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from r2e_release.pipeline.building import Execution, executing
-from r2e_release.pipeline.jobs import ValidateJob
+from r2e_release.pipeline.jobs import ValidateJob, with_logs
 from r2e_release.pipeline.progress import Progress, recording
 from r2e_release.pipeline.shipping import configuration_of
 from r2e_release.pipeline.slurm.options import SlurmOptions
@@ -72,7 +72,7 @@ def revalidate(
         for route in routes:
             work.save_task(route.task.sha256, to_tar(runtime.files(route.task.task_id)))
         validations = run_validations(executor, "validate", [ValidateJob(route, options) for route in routes])
-    summary = _write_evidence(out, runtime, validations)
+    summary = _write_evidence(out, work, runtime, validations)
     remove(work.root)
     return summary, validations
 
@@ -99,7 +99,9 @@ def _lend_stores(runtime: RuntimeFolder, work: WorkFolder) -> None:
             link.symlink_to(os.path.relpath(getattr(runtime.stores, name), work.root))
 
 
-def _write_evidence(out: Path, runtime: RuntimeFolder, validations: Sequence[Validation]) -> Revalidation:
+def _write_evidence(
+    out: Path, work: WorkFolder, runtime: RuntimeFolder, validations: Sequence[Validation]
+) -> Revalidation:
     state = runtime.state
     passed = [found.decision.task_id for found in validations if found.decision.decision == "retained"]
     rows = (
@@ -111,7 +113,8 @@ def _write_evidence(out: Path, runtime: RuntimeFolder, validations: Sequence[Val
     write_jsonl(out / "decisions.jsonl", (found.decision for found in validations))
     write_bytes(out / PASSED_LIST, "".join(f"{task_id}\n" for task_id in passed).encode())
     with publishing(out / "logs.tar.gz") as private, writing_archive(private) as add:
-        for trial in (trial for found in validations for trial in found.trials):
+        whole = (with_logs(work, runtime.route(found.decision.task_id), found) for found in validations)
+        for trial in (trial for found in whole for trial in found.trials):
             logs = {f"{name}.log": TaskFile(log.encode(errors="replace")) for name, log in trial.logs.items()}
             add(trial_logs(trial.task_id, trial.architecture, trial.arm, trial.attempt), logs)
     profiles = tuple(dict.fromkeys(found.profile for found in validations if found.profile))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from r2e_release.pipeline.jobs import SmokeJob
+from r2e_release.pipeline.jobs import SmokeJob, with_logs
 from r2e_release.pipeline.shipping import local_inputs, shipped_configuration
 from r2e_release.pipeline.state import Build
 from r2e_release.release.contents import ReleaseContents
@@ -49,7 +49,10 @@ def _contents(build: Build, out: Path | None) -> ReleaseContents:
         stores=work.stores,
         configuration=shipped_configuration(config, lock, (entry.info for entry in retained if entry.info)),
         lock=dump(lock),
-        validations=build.validations,
+        validations=(
+            with_logs(work, build.entries[found.decision.task_id].routes[found.architecture], found)
+            for found in build.validations
+        ),
         changes=[change for entry in entries for change in entry.changes],
         subsets=_subsets(build),
         failure_logs={entry.decision.task_id: entry.log for entry in entries if entry.log},
