@@ -31,18 +31,6 @@ def resolve_base(reference: str, architecture: str, options: ImageOptions, store
         return _pin_image(origin, reference, architecture, options)
 
 
-def repin_base(pin: BasePin, architecture: str, options: ImageOptions, store: Path) -> BasePin:
-    """The same base for another architecture: out of the same index, wherever its tag has moved since."""
-    name, architecture = split_platform(pin.reference, architecture)
-    if not (pin.repository and pin.index_digest) or isinstance(
-        base_origin(name, architecture, options), Path
-    ):
-        return resolve_base(pin.reference, architecture, options, store)
-    with _blaming(name, options):
-        origin = parse_reference(f"{pin.repository}@{pin.index_digest}")
-        return _pin_image(origin, pin.reference, architecture, options)
-
-
 def fetch_base(pin: BasePin, options: ImageOptions, store: Path) -> None:
     """Get the layers that the store lacks. Bases that share a layer share its download."""
     name = split_platform(pin.reference, pin.architecture)[0]

@@ -15,6 +15,8 @@ HOOK = "setup_files/setup.sh"
 #: Paths in a sandbox. Only the hook's sandbox has the mirrors.
 MIRRORS_MOUNT = "/git_mirrors"
 WHEELS_MOUNT = "/wheelhouse"
+#: As APT_CONFIG, it makes apt see only the packages that the build put into the image.
+OFFLINE_APT = "/opt/r2e-release/apt/apt.conf"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ OWN_HOOK = "setup_files/task-setup.sh"
 _FORMAT = 1
 _MARK = re.compile(rb"#!/bin/bash\n# Written by r2e-release, hook format (\d+)\.")
 _BEGIN, _END = "# --- The task's set-up commands ---\n", "# --- End of the task's set-up commands ---\n"
+# The log must say why an install failed: one that fails only offline is our fault, not the task's.
+_SILENCED_PIP = re.compile(r"(\bpip3? install\b[^\n;&|]*?) +2> */dev/null")
 _ONLY_NAVIGATION = re.compile(r"(?:\s|&&|;|#.*|(?:cd|mkdir|set) [^\n;&|]*)*+")
 
 
@@ -78,6 +80,7 @@ def write_hook(info: TaskInfo, history: str, commands: str, own_hook: str | None
     """`commands` run after the checkout, and may fail unless they `set -e`. `own_hook` must not fail."""
     steps = ["check_out"]
     functions = ""
+    commands = _SILENCED_PIP.sub(r"\1", commands)
     if commands.strip():
         steps += ["(", 'cd "$checkout" || exit', _BEGIN + commands.rstrip("\n") + "\n" + _END.rstrip()]
         if installs_checkout(commands):

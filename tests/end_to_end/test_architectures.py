@@ -13,6 +13,7 @@ from devkit.registry import serve_registry
 from devkit.tasks import plain_task
 from devkit.tiny import tiny_base
 from r2e_release.runtime.architecture import ARCHITECTURES, host_architecture
+from r2e_release.runtime.release.runtime_folder import RuntimeFolder
 
 pytestmark = pytest.mark.system
 
@@ -71,8 +72,7 @@ def test_a_release_is_retargeted_and_then_holds_both_architectures(tmp_path):
     both = r2e_release.open_release(project.out)
     assert f"on {FOREIGN}" in both.decision("homebound").detail
     assert materialize(project.out).returncode == 0
-    (sif,) = (tmp_path / "runtime" / "sif-cache").glob(f"{both.route('wheel', HOST).image.sha256[:16]}*")
-    assert sif.is_file()
+    assert RuntimeFolder.open(tmp_path / "runtime").route("wheel") == both.route("wheel", HOST)
     for name in ARCHITECTURES:
         (wheel,) = both.route("wheel", name).wheels
         assert name in wheel

@@ -12,7 +12,7 @@ import requests
 from devkit.dockerfiles import build, read_image, tar_of, task_with
 from devkit.images import pack_sif
 from devkit.registry import PASSWORD, USER, serve_registry
-from r2e_release.images.bases import fetch_base, repin_base, resolve_base
+from r2e_release.images.bases import fetch_base, resolve_base
 from r2e_release.images.options import ImageOptions
 from r2e_release.images.origins import http
 from r2e_release.images.origins.references import parse_reference
@@ -95,7 +95,6 @@ def test_a_pin_holds_the_registrys_digests_and_outlives_its_tag(registry, layers
     assert load(BasePin, dump(pin)) == pin and pin.digest != other.digest
 
     registry.push("moving:1", {"aarch64": layers["moved"]})
-    assert repin_base(pin, "aarch64", PLAIN, tmp_path) == other
     with pytest.raises(TaskError, match="no image for x86_64, only linux/arm64") as caught:
         resolve_base(reference, "x86_64", PLAIN, tmp_path)
     assert caught.value.reason == "unsupported"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from r2e_release.images.provisions.bundles import TOOLS, Unavailable
 from r2e_release.images.provisions.needs import ANY_PYTHON, Provisions
 from r2e_release.images.provisions.workbench import Workbench
+from r2e_release.runtime.route import OFFLINE_APT
 
 MAX_APT_MEGABYTES = 1000
 _DEFAULT_PYTHON = "3.13"
@@ -28,7 +29,7 @@ def add_apt_packages(bench: Workbench, provisions: Provisions) -> None:
     if report is None:
         bench.discard("apt")
         raise Unavailable("the image's apt could not fetch them")
-    bench.env["APT_CONFIG"] = f"{TOOLS}/apt/apt.conf"
+    bench.env["APT_CONFIG"] = OFFLINE_APT
     bench.items += report.splitlines() or ["an empty apt repository"]
 
 

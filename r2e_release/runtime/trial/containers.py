@@ -14,7 +14,7 @@ from typing import Literal
 
 from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.records import key_of
-from r2e_release.runtime.route import HOOK, MIRRORS_MOUNT, Route, Stores
+from r2e_release.runtime.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Route, Stores
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.sandbox.spec import Mount, Relay, SandboxSpec
@@ -53,10 +53,13 @@ class Containers:
         """One of a task's containers, with no layer and no mirror."""
         image = route.images[environment.context]
         access = online or Online(offline_environment(route, image))
+        env = {**image.env, **variables.resolve(environment.env), **access.env}
+        if access.network == "host" and env.get("APT_CONFIG") == OFFLINE_APT:
+            del env["APT_CONFIG"]
         return SandboxSpec(
             image=self.stores.images / image.file,
             architecture=image.architecture,
-            env={**image.env, **variables.resolve(environment.env), **access.env},
+            env=env,
             workdir=inputs.workdir_of(route, environment),
             user=image.user,
             mounts=(*wheel_mounts(self.site, self.stores, route), *access.mounts),
