@@ -26,8 +26,8 @@ def main(names: list[str]) -> int:
             for row in importlib.import_module(f"benchmarks.{name}").measure(folder):
                 target = "" if row.at_most is None else f"≤ {row.at_most:g}{'' if row.met else ' MISSED'}"
                 print(
-                    f"| {row.work} | {row.ours:.4g} {row.unit} | {row.reference:.4g} {row.unit}, {row.against} "
-                    f"| {row.value:.3g} | {target} |",
+                    f"| {row.work} | {row.ours:.4g} {row.unit} "
+                    f"| {row.reference:.4g} {row.unit}, {row.against} | {row.value:.3g} | {target} |",
                     flush=True,
                 )
                 met &= row.met

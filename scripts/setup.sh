@@ -74,7 +74,7 @@ if ! cmp -s "$root/pyproject.toml" "$venv/pyproject.toml"; then
     "$cache/bootstrap/bin/uv" pip install -q --compile-bytecode --python "$venv" -e "${root}[dev,harbor]"
     cp "$root/pyproject.toml" "$venv/pyproject.toml"
 fi
-[ -d "$root/.venv" ] && [ ! -L "$root/.venv" ] || ln -sfn "$venv" "$root/.venv"
+if [ -L "$root/.venv" ] || [ ! -e "$root/.venv" ]; then ln -sfn "$venv" "$root/.venv"; fi
 export PATH=$venv/bin:$PATH
 export HARBOR_TELEMETRY=0 LITELLM_LOCAL_MODEL_COST_MAP=True
 unset PYTHONDONTWRITEBYTECODE # tests start the tool hundreds of times

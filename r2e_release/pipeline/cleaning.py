@@ -99,14 +99,22 @@ def _files_of(work: WorkFolder, entry: Entry) -> Iterator[Path]:
 
 
 def clean_scratch(chosen: Path | None, *, dry_run: bool) -> list[Space]:
-    """Free this node's prepared layers and unpacked images, but for those that a running trial uses."""
+    """Free this node's caches, but for what a running trial may use."""
     scratch = open_scratch(chosen)
-    folders = {"prepared layers on this node": "layers", "unpacked images on this node": "unpacked"}
+    folders = {
+        "prepared layers on this node": "layers",
+        "unpacked images on this node": "unpacked",
+        "wheel folders on this node": "wheels",
+        "conda packages on this node": "conda",
+    }
     before = {what: _size(scratch / name) for what, name in folders.items()}
     if dry_run:
         return [Space(what, size, size) for what, size in before.items()]
     LayerCache(scratch / "layers", scratch).clear()
     unpacked.evict(scratch, 0)
+    if not any((scratch / "run").iterdir()):  # these two keep no record of who uses them
+        remove(scratch / "wheels")
+        remove(scratch / "conda")
     return [Space(what, before[what], before[what] - _size(scratch / name)) for what, name in folders.items()]
 
 

@@ -16,7 +16,7 @@ MAX_NESTING = 4
 
 _OWN_FAULTS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG)
 #: A release or a work folder that was built inside the source holds none of its tasks.
-_NOT_TASKS = ("dataset_manifest.json", "env.sh", "CACHEDIR.TAG")
+_NOT_TASKS = ("dataset_manifest.json", "env.sh", "r2e-work.json", "CACHEDIR.TAG")
 
 
 def find_tasks(folder: Path) -> Iterator[Path]:

@@ -97,7 +97,9 @@ def test_a_full_disk_stops_the_build_unsealed_and_is_never_a_verdict(
 
 def test_a_lasting_fault_stops_the_build_unless_the_user_excludes_those_tasks(rebuilt, tmp_path):
     wrapper = tmp_path / "apptainer"  # it passes the probe, and dies in each trial
-    wrapper.write_text(f'#!/bin/sh\ncase $* in */wheelhouse*) kill -9 $$; esac\nexec {find_apptainer()} "$@"\n')
+    wrapper.write_text(
+        f'#!/bin/sh\ncase $* in */wheelhouse*) kill -9 $$; esac\nexec {find_apptainer()} "$@"\n'
+    )
     wrapper.chmod(0o755)
     env = {**os.environ, "R2E_RELEASE_APPTAINER": str(wrapper)}
     write_folder(

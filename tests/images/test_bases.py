@@ -87,7 +87,7 @@ def test_each_architecture_gets_its_own_image(registry, architecture, site, tmp_
     assert (image.env["A"], image.workdir, image.user) == ("b=c", "/app", "app")
 
 
-def test_a_pin_holds_the_registrys_digests_and_outlives_its_tag(registry, layers, tmp_path):
+def test_a_pin_holds_the_registrys_digests(registry, layers, tmp_path):
     reference = registry.push("moving:1", {name: layers[name] for name in ("x86_64", "aarch64")})
     pin, other = (resolve_base(reference, name, PLAIN, tmp_path) for name in ("x86_64", "aarch64"))
     inspect = ["skopeo", "inspect", "--tls-verify=false", "--format", "{{.Digest}}", f"docker://{reference}"]
