@@ -153,21 +153,28 @@ def _failing_tests(logs: Logs) -> Iterator[Clue]:
 
     expected = set(logs.hints.expected_failures)
     failed = [test for test in logs.find(_FAILED_TESTS) if not expected_to_fail(test)]
-    errors = [match for text in logs.texts for match in _EXCEPTION.finditer(text)]
-    if failed and errors and not expected:  # else the error may be one of those that are expected
-        said = one_line(errors[-1][0].removeprefix("E "))
-        yield Clue(f"tests fail with {errors[-1][1]}", f"failing: {listed(failed)} ({said})")
+    error = _exception(logs)
+    if failed and error and not expected:  # else the error may be one of those that are expected
+        yield Clue(f"tests fail with {error.kind}", f"failing: {listed(failed)} ({error.text})")
     elif failed:
         yield Clue("tests fail", f"failing: {listed(failed)}")
     elif passed := [test for test in logs.find(_PASSED_TESTS) if expected_to_fail(test)]:
         yield Clue("tests pass that are expected to fail", f"expected to fail, but passing: {listed(passed)}")
 
 
-def _last_words(logs: Logs) -> Iterator[Clue]:
+def _exception(logs: Logs) -> Clue | None:
+    """The first that pytest reports, since later ones are often the grader's own; else the last raised."""
     for text in logs.texts:
         if errors := list(_EXCEPTION.finditer(text)):
-            yield Clue(errors[-1][1], one_line(errors[-1][0].removeprefix("E ")))
-            return
+            error = next((match for match in errors if match[0].startswith("E ")), errors[-1])
+            return Clue(error[1], one_line(error[0].removeprefix("E ")))
+    return None
+
+
+def _last_words(logs: Logs) -> Iterator[Clue]:
+    if error := _exception(logs):
+        yield error
+        return
     for text in logs.texts:
         if text.strip():
             words = one_line(text.strip().splitlines()[-1])

@@ -54,6 +54,11 @@ def test_a_tolerated_install_does_not_hide_the_failing_test():
     assert said(log) == "failing: t.py::test_a"
 
 
+def test_the_tests_error_is_named_rather_than_the_graders():
+    log = "E   KeyError: 'tests'\nERROR t.py - KeyError\nTraceback\nAssertionError: statuses differ"
+    assert said(log) == "failing: t.py (KeyError: 'tests')"
+
+
 def test_a_test_that_is_expected_to_fail_is_not_blamed():
     expected = {"T.test_old": "FAILED", "test_new": "PASSED"}
     hints = read_hints(r2e_task("a/b", "0" * 40, patched={}, tests={}, expected=expected))
