@@ -90,7 +90,7 @@ def _pin_image(origin: Reference, reference: str, architecture: str, options: Im
     try:
         data = repository.manifest(origin.version)
     except Unreachable as error:
-        if faults.host_is_gone(origin.registry):
+        if not repository.has_mirror and faults.host_is_gone(origin.registry):
             raise oci.BadImage(f"there is no host {origin.registry}") from None
         error.hint += " A file under images.bases needs no registry."
         raise

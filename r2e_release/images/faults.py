@@ -7,10 +7,10 @@ import errno
 import re
 import socket
 from collections.abc import Iterator
-from pathlib import Path
 
 from r2e_release.images.hostnetwork import pip_settings, proxies
 from r2e_release.images.origins import http
+from r2e_release.images.origins.references import DEFAULT_REGISTRY
 from r2e_release.runtime.errors import InfrastructureError
 
 _TAIL = 6000  # characters; what a command survived earlier on is not why it failed
@@ -36,7 +36,7 @@ _UNREACHABLE = re.compile(
 )
 
 
-def machine_fault(status: int, output: str, root: Path, *, online: bool) -> str | None:
+def machine_fault(status: int, output: str, *, online: bool) -> str | None:
     """Why this machine is to blame for a command that failed with `output`, or None.
 
     The sandbox itself watches the disk; only the programs that give up before it is full are caught here.
@@ -69,16 +69,23 @@ def network_works() -> bool:
 
 
 def host_is_gone(address: str) -> bool:
-    """Whether a name is unknown to a working network. Behind a proxy that cannot be told."""
+    """Whether a name is unknown to a resolver that knows public names. Behind a proxy that cannot be told."""
     if proxies().keys() & {"https_proxy", "all_proxy"}:
         return False
     try:
-        socket.getaddrinfo(re.sub(r":\d+$", "", address).strip("[]"), None)
-    except socket.gaierror as error:
-        return error.errno == socket.EAI_NONAME and network_works()
+        unknown = _look_up(re.sub(r":\d+$", "", address).strip("[]")) == socket.EAI_NONAME
     except UnicodeError:
         return True
-    return False
+    return unknown and _look_up(DEFAULT_REGISTRY) is None
+
+
+def _look_up(name: str) -> int | None:
+    """The resolver's error number, or None where it knows the name."""
+    try:
+        socket.getaddrinfo(name, None)
+    except socket.gaierror as error:
+        return error.errno
+    return None
 
 
 @contextlib.contextmanager

@@ -92,6 +92,8 @@ def host_network(folder: Path) -> HostNetwork:
     mounts = [Mount(folder, f"{HOST_MOUNT}/settings")]
     pip = pip_settings()
     env = _index_variables(pip, mounts) | env
+    if (proxy := pip.get("proxy")) and not proxies().keys() - {"no_proxy"}:
+        env["PIP_PROXY"] = proxy if "://" in proxy else f"http://{proxy}"
 
     apt = [APT_AS_ROOT, *_apt_proxies()]
     if certificates := _certificates(pip.get("cert")):

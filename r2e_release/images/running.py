@@ -64,7 +64,7 @@ class CommandRunner:
             raise StepFailed(f"RUN did not finish in {timeout:g} s", output)
         if result.status == 0:
             return output
-        if fault := faults.machine_fault(result.status, output, root, online=not action.offline):
+        if fault := faults.machine_fault(result.status, output, online=not action.offline):
             raise InfrastructureError(
                 f"RUN failed because {fault}: {_last_words(output)}",
                 hint="Run the build again once that is fixed; finished steps are kept.",

@@ -100,9 +100,7 @@ class WheelsJob(Job[WheelSet]):
 
     @cached_property
     def key(self) -> str:
-        return (
-            wheels_key(self.route, self.options) if self.route else image_wheels_key(self.image, self.options)
-        )
+        return wheels_key(self.route) if self.route else image_wheels_key(self.image, self.options)
 
     @property
     def label(self) -> str:
@@ -111,11 +109,11 @@ class WheelsJob(Job[WheelSet]):
     def run(self, node: Node) -> str:
         if self.route:
             files = node.work.task_files(self.route.task.sha256)
-            found = find_wheels(self.route, files, self.options, node.runner, self.locked)
+            found = find_wheels(self.route, files, node.runner, self.locked)
         else:
             found = image_wheels(self.image, self.options, node.runner, self.locked)
         node.work.save_result("wheels", self.key, _Found(found, key_of(self.locked)))
-        return f"{len(found.wheels)} wheels"
+        return f"{len(found.wheels)} wheel{'' if len(found.wheels) == 1 else 's'}"
 
     def result(self, work: WorkFolder) -> WheelSet | None:
         found = work.result("wheels", self.key, _Found)

@@ -5,25 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-NOT_SELECTED_REASONS = ("repository-excluded", "outside-buffer")
-STATIC_REASONS = (
-    "invalid-task",
-    "empty-instruction",
-    "no-solution",
-    "unsupported",
-    "commit-unavailable",
-    "already-solved",
-    "image-build-failed",
-)
-TRIAL_REASONS = (
-    "setup-failed",
-    "oracle-failed",
-    "nop-passed",
-    "no-reward",
-    "timeout",
-    "flaky",
-    "infrastructure",
-)
 #: One of these is also the reason of a task that `validate.exclude_findings` excludes.
 FINDINGS = ("answer-leak", "tests-visible", "replay-failed", "tamperable", "no-terminal")
 

@@ -21,7 +21,7 @@ from r2e_release.validation.journal import OracleChange, read_journal, write_jou
 from r2e_release.validation.options import ValidateOptions
 from r2e_release.validation.record import Validation
 from r2e_release.validation.verdict import fault_of
-from r2e_release.wheelhouse.discovery import offline_only_failure
+from r2e_release.wheelhouse.failures import offline_only_failure
 from r2e_release.wheelhouse.record import WheelSet
 
 __all__ = ["Validation", "merge_decisions", "stored_validation", "validate_task"]

@@ -14,21 +14,12 @@ from r2e_release.runtime.route import Image, Route
 from r2e_release.runtime.sandbox.spec import Mount
 from r2e_release.runtime.taskfiles import TaskFiles
 from r2e_release.runtime.trial.runner import Online, Runner
-from r2e_release.wheelhouse.failures import failed_installs, offline_only_failure
+from r2e_release.wheelhouse.failures import failed_installs
 from r2e_release.wheelhouse.index import RecordingIndex
 from r2e_release.wheelhouse.options import WheelhouseOptions
 from r2e_release.wheelhouse.record import WheelSet
 from r2e_release.wheelhouse.sdists import restore_wheels, with_built_wheels
 from r2e_release.wheelhouse.shared import resolve_shared
-
-__all__ = [
-    "find_wheels",
-    "image_wheels",
-    "image_wheels_key",
-    "needs_wheels",
-    "offline_only_failure",
-    "wheels_key",
-]
 
 #: Part of every key. Raise it when the same inputs would give other wheels.
 _FORMAT = 1
@@ -50,7 +41,7 @@ _FOREIGN_SCRIPT = re.compile(
 )
 
 
-def wheels_key(route: Route, options: WheelhouseOptions) -> str:
+def wheels_key(route: Route) -> str:
     """The same on every machine. No option changes a task's own wheels."""
     return key_of(_FORMAT, route.task.sha256, {name: image.build_key for name, image in route.images.items()})
 
@@ -59,18 +50,12 @@ def image_wheels_key(image: Image, options: WheelhouseOptions) -> str:
     return key_of(_FORMAT, image.build_key, sorted(options.requirements), options.bridge)
 
 
-def needs_wheels(files: TaskFiles, options: WheelhouseOptions) -> bool:
+def needs_wheels(files: TaskFiles) -> bool:
     """False where nothing in the task looks as if it could lead to an install."""
     return any(_may_install(path, file.data) for path, file in files.items() if not _INERT.fullmatch(path))
 
 
-def find_wheels(
-    route: Route,
-    files: TaskFiles,
-    options: WheelhouseOptions,
-    runner: Runner,
-    locked: WheelSet | None = None,
-) -> WheelSet:
+def find_wheels(route: Route, files: TaskFiles, runner: Runner, locked: WheelSet | None = None) -> WheelSet:
     """What the task's hook, solution and verifiers install, or with `locked`, exactly those downloads.
 
     A task that fails online still gets its set: validation judges it.
@@ -132,7 +117,7 @@ def _run_arms(
         path: file for path, file in files.items() if not path.startswith(("solution/", "setup_files/"))
     }
     # On unsolved code a verifier can take another branch, or read other requirements.
-    arms = ("oracle", "nop") if needs_wheels(graders, WheelhouseOptions()) else ("oracle",)
+    arms = ("oracle", "nop") if needs_wheels(graders) else ("oracle",)
     try:
         with runner.prepared(route, files, online=online) as layer:
             for arm in arms:

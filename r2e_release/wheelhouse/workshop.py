@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from r2e_release.images import faults
+from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.route import Image
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.spec import SandboxSpec
@@ -43,4 +45,8 @@ class Workshop:
         command = ["sh", "-c", _SCRIPT.read_text(), _SCRIPT.name, *arguments]
         result = self.sandbox.exec(command, timeout=_SECONDS)
         self._index.check()
+        if result.status != 0 and not result.timed_out:
+            complaints = result.stderr.decode(errors="replace")
+            if fault := faults.machine_fault(result.status, complaints, online=False):
+                raise InfrastructureError(f"pip failed in {self._image.file} because {fault}")
         return result.stdout.decode(errors="replace").splitlines() if result.status == 0 else None

@@ -7,7 +7,6 @@ import pytest
 from devkit.bases import debian_base
 from devkit.tasks import plain_task
 from r2e_release.wheelhouse.discovery import find_wheels
-from r2e_release.wheelhouse.options import WheelhouseOptions
 
 pytestmark = pytest.mark.system
 
@@ -58,7 +57,7 @@ def provided(builder):
 
 def test_the_verifier_works_offline_and_still_rejects_nop(builder, provided):
     built, route = provided
-    found = find_wheels(route, TASK, WheelhouseOptions(), builder.runner)
+    found = find_wheels(route, TASK, builder.runner)
     route = dataclasses.replace(route, wheels=found.wheels)
 
     oracle, nop = (builder.runner.run(route, TASK, arm) for arm in ("oracle", "nop"))

@@ -10,7 +10,6 @@ from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.tasks.reading import read_task
 from r2e_release.wheelhouse.discovery import find_wheels
-from r2e_release.wheelhouse.options import WheelhouseOptions
 
 
 @pytest.fixture
@@ -42,7 +41,7 @@ class Bench:
         return Route(read_task("task", files).info, {"environment": self.image}, tuple(wheels))
 
     def find(self, files, locked=None):
-        return find_wheels(self.route(files), files, WheelhouseOptions(), self.runner, locked)
+        return find_wheels(self.route(files), files, self.runner, locked)
 
     def offline(self, files, wheels, arm="oracle"):
         return self.runner.run(self.route(files, wheels), files, arm)

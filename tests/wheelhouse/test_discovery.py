@@ -11,7 +11,8 @@ from devkit.tasks import plain_task
 from r2e_release.runtime.errors import InfrastructureError, InputError
 from r2e_release.runtime.records import dump, load
 from r2e_release.runtime.taskfiles import TaskFile
-from r2e_release.wheelhouse.discovery import image_wheels, offline_only_failure
+from r2e_release.wheelhouse.discovery import image_wheels
+from r2e_release.wheelhouse.failures import offline_only_failure
 from r2e_release.wheelhouse.options import WheelhouseOptions
 from r2e_release.wheelhouse.record import WheelSet
 

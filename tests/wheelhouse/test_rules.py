@@ -1,6 +1,7 @@
 """The rules that need no sandbox."""
 
 import hashlib
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,14 +10,15 @@ from devkit.tiny import repository_task
 from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.results import TrialResult
 from r2e_release.runtime.route import HOOK, TaskInfo
+from r2e_release.runtime.sandbox.spec import ExecResult
 from r2e_release.runtime.trial.wheels import wheel_view
 from r2e_release.tasks.patching import patch_task
 from r2e_release.tasks.reading import read_task
-from r2e_release.wheelhouse.discovery import needs_wheels, offline_only_failure
-from r2e_release.wheelhouse.failures import failed_installs
-from r2e_release.wheelhouse.options import WheelhouseOptions
+from r2e_release.wheelhouse.discovery import needs_wheels
+from r2e_release.wheelhouse.failures import failed_installs, offline_only_failure
 from r2e_release.wheelhouse.record import WheelSet, join_wheels, stored_path
 from r2e_release.wheelhouse.store import pin_of
+from r2e_release.wheelhouse.workshop import Workshop
 
 
 @pytest.mark.parametrize(
@@ -50,13 +52,13 @@ def test_a_file_names_its_project_and_version(file, name, version):
 )
 def test_only_a_task_that_may_install_runs_online(script, expected):
     task = plain_task(solve=script, dockerfile="FROM x\nRUN pip install y\n", instruction="pip install z")
-    assert needs_wheels(task, WheelhouseOptions()) is expected
+    assert needs_wheels(task) is expected
 
 
 def test_a_hook_that_only_checks_out_needs_no_online_run(tmp_path):
     task, _ = patch_task(read_task("task", repository_task(make_calculator(tmp_path / "calc"))), "commit")
     assert HOOK in task.files
-    assert not needs_wheels(task.files, WheelhouseOptions())
+    assert not needs_wheels(task.files)
 
 
 def test_shared_wheels_give_way_to_the_tasks_own_and_never_hold_its_project():
@@ -125,3 +127,15 @@ def test_a_damaged_store_is_the_machines_fault(tmp_path, damage):
     with pytest.raises(InfrastructureError, match="one-1-py3"):
         wheel_view(tmp_path / "cache", tmp_path, [wheel])
     assert not list((tmp_path / "cache/views").iterdir())
+
+
+def test_a_killed_pip_is_not_taken_for_a_package_that_cannot_be_built():
+    def run(result):
+        workshop = Workshop(SimpleNamespace(file="a.sif"), None, SimpleNamespace(check=lambda: None))
+        workshop.sandbox = SimpleNamespace(exec=lambda *_, **__: result)
+        return workshop.run("build", "3.11", "a-1.tar.gz")
+
+    assert run(ExecResult(1, b"", b"error: no compiler")) is None
+    assert run(ExecResult(137, b"", b"", timed_out=True)) is None
+    with pytest.raises(InfrastructureError, match="killed"):
+        run(ExecResult(137, b"", b""))

@@ -39,11 +39,14 @@ def get(url: str, what: str, *, headers: Mapping[str, str] | None = None) -> req
                 timeout=(20, 120),
                 verify=_ca_bundle(),
             )
-        except requests.RequestException as error:
+        except (requests.RequestException, ValueError) as error:  # ValueError: a name like a..b
             if attempt >= 1:
                 raise Unreachable(f"cannot reach {what}: {_cause(error)}", hint=_HINT) from None
             sleep(0.5)
             continue
+        if response.status_code == 407:
+            response.close()
+            raise InfrastructureError(f"the proxy wants a login before it reaches {what}", hint=_HINT)
         if response.status_code not in _BUSY:
             return response
         response.close()

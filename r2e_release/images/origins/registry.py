@@ -31,6 +31,7 @@ class Repository:
             for host, mirror in options.registry_mirrors.items()
             if canonical_registry(host) == registry
         ]
+        self.has_mirror = bool(self._endpoints)
         address = f"registry-1.{registry}" if registry == DEFAULT_REGISTRY else registry
         self._endpoints.append(_Endpoint(address, name, named_by_user=named))
 

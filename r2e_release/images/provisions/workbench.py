@@ -9,6 +9,7 @@ from pathlib import Path
 
 from r2e_release.images import faults
 from r2e_release.images.hostnetwork import host_network
+from r2e_release.images.pins import DEFAULT_PATH
 from r2e_release.images.provisions.bundles import TOOLS, WITHOUT_TOOLS, Bundle, Bundles, Unavailable
 from r2e_release.images.rootfs.paths import FileProblem, Folder
 from r2e_release.runtime.errors import InfrastructureError
@@ -17,7 +18,6 @@ from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.sandbox.spec import SandboxSpec
 
 _SCRIPTS = Path(__file__).with_name("scripts")
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SECONDS = 3600.0
 
 
@@ -30,7 +30,7 @@ class Workbench:
         self.items: list[str] = []
         self.log: list[str] = []
         self._tree = Folder(root)
-        self._own_env = {"PATH": _DEFAULT_PATH, **env}
+        self._own_env = {"PATH": DEFAULT_PATH, **env}
         self._architecture = architecture
         self._site = site
 
@@ -72,14 +72,15 @@ class Workbench:
         self.log += [complaints] if online else []
         if result.timed_out:
             raise InfrastructureError(f"{script} did not finish in {_SECONDS:g} s")
-        if result.status == 0:
-            return result.stdout.decode(errors="replace")
-        if fault := faults.machine_fault(result.status, complaints, root, online=online):
+        output = result.stdout.decode(errors="replace") if result.status == 0 else None
+        # apt only warns of a source that it cannot reach, and then that source's packages seem unknown.
+        failed = output is None or "not added:" in output
+        if failed and (fault := faults.machine_fault(result.status, complaints, online=online)):
             raise InfrastructureError(
                 f"could not add tools to an image because {fault}",
                 hint=f"Build again once that is fixed. {WITHOUT_TOOLS}",
             )
-        return None
+        return output
 
     def unpack(self, bundle: Bundle) -> str:
         """Where the bundle now is in the image. What an image of ours already has there gives way."""

@@ -15,7 +15,7 @@ def wheelhouse(build: Build) -> None:
     options, lock = build.config.wheelhouse, build.lock
     jobs: dict[tuple[str, str], WheelsJob] = {}  # by (task id, architecture), or by ("", image)
     for task in build.candidates():
-        installs = needs_wheels(build.work.task_files(task.sha256), options)
+        installs = needs_wheels(build.work.task_files(task.sha256))
         for architecture, route in build.entries[task.task_id].routes.items():
             if options.bridge or options.requirements:
                 for image in route.images.values():
