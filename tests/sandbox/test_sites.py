@@ -85,6 +85,7 @@ def test_instances_as_on_a_setuid_site(work_out):
 def test_a_site_that_cannot_isolate_is_refused(work_out, kind):
     failure = work_out(after(f"echo 0 >/proc/sys/user/max_{kind}_namespaces"))["failure"]
     assert "MachineError: no sandbox can run on this machine" in failure
+    assert ("user.max_user_namespaces" in failure) == (kind == "user")
 
 
 def test_wrong_settings_are_named(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ A request comes with a channel of its own. A mount is in use for as long as that
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import os
 import select
@@ -15,7 +16,7 @@ import sys
 from pathlib import Path
 
 from r2e_release.runtime.architecture import host_architecture
-from r2e_release.runtime.errors import ReleaseError
+from r2e_release.runtime.errors import MachineError, ReleaseError
 from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox import channel, scratch
 from r2e_release.runtime.sandbox.keeper import linux
@@ -107,7 +108,11 @@ def main() -> None:
 
 def _enter_namespaces() -> None:
     """Then start again from a read-only mount of Python: a task could reach that file as /proc/self/exe."""
-    linux.new_user_namespace(0, 0, linux.NEW_MOUNTS)
+    try:
+        linux.new_user_namespace(0, 0, linux.NEW_MOUNTS)
+    except OSError as error:  # "No space left on device" is how the kernel says that their limit is 0
+        cause = "user.max_user_namespaces allows no more" if error.errno == errno.ENOSPC else error.strerror
+        raise MachineError(f"this user cannot make a user namespace: {cause}") from error
     linux.mount("", "/", flags=linux.RECURSIVE | linux.PRIVATE)
     linux.bind_read_only(os.readlink("/proc/self/exe"))
     words = Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1]
