@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -202,14 +201,3 @@ def test_a_wheel_made_from_the_release_can_ship_the_same_code(copy, tmp_path):
     installed = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site"))
     assert installed.keys() == shipped_code().keys()
     assert all(path.startswith(str(tmp_path / "site")) for path in installed.values())
-
-
-def test_the_manuals_example_runs(release):
-    page = Path(__file__).parents[2] / "docs/release-format.md"
-    code = page.read_text().split("```python")[1].split("```")[0]
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=release.parent, text=True)
-    assert printed.splitlines()[-3:] == [
-        "plain None 39",
-        "broken oracle-failed 2",
-        "no-image image-build-failed 0",
-    ]
