@@ -81,9 +81,9 @@ def print_result(result: BuildResult) -> None:
     click.echo(
         f"\nSmoke of a fresh copy{emulated}: oracle {smoke['oracle_passed']}/{count}, "
         f"nop {smoke['nop_passed']}/{count}, {smoke['exceptions']} exceptions\n"
-        f"The release is in {folder}. Its report is {layout.REPORT}. To use it:\n\n"
+        f"The release is in {folder}, and its report is {Path(folder, layout.REPORT)}. To use it:\n\n"
         f"  cd {shlex.quote(folder)} && sha256sum -c SHA256SUMS\n"
-        "  python scripts/materialize_release.py --runtime-root runtime\n"
+        "  python3 scripts/materialize_release.py --runtime-root runtime\n"
         "  source runtime/env.sh\n"
         '  harbor run -p "$DATASET_PATH" -e apptainer --environment-kwarg sif_cache="$SIF_CACHE" -a oracle'
     )

@@ -34,13 +34,19 @@ def explain(task: str, folder: Path | None, lines: int, as_json: bool) -> None:
         )
     _section("Image", "\n".join(f"{architecture}: {file}" for architecture, file in story.images.items()))
     for architecture, route in story.routes.items():
-        names = " ".join(wheel.rpartition("/")[2] for wheel in route.wheels)
+        names = " ".join(sorted({_pin(wheel) for wheel in route.wheels}, key=str.lower))
         _section(f"Wheels for {architecture}", textwrap.fill(names, 100, break_on_hyphens=False))
     if story.trials:
         click.echo("\nTrials")
         print_table(map(_trial_row, story.trials), "  ")
     _section("Findings", "\n".join(f"{name}: {detail}" for name, detail in story.findings.items()))
     _section("The end of the log", "\n".join(story.log.splitlines()[-lines:] if lines else ()))
+
+
+def _pin(wheel: str) -> str:
+    """A wheel's project and version, without its tags. An sdist keeps its whole name."""
+    name = wheel.rpartition("/")[2]
+    return "-".join(name.split("-")[:2]) if name.endswith(".whl") else name
 
 
 def _selection(story: Story) -> str:

@@ -69,8 +69,9 @@ def _look_at(options: SourceOptions, folder: Path) -> dict[str, object]:
     repositories = Counter(decision.repository for decision in selection.decisions if decision.repository)
     large = len(selection.decisions) > _BUFFER
     origin = options.path.name.partition(".")[0] if options.path else options.subdirectory or options.hub
+    name = re.sub(r"[^\w.-]+", "-", (origin or "").rpartition("/")[2]).strip("-.")
     return {
-        "name": re.sub(r"[^\w.-]+", "-", (origin or "").rpartition("/")[2]).strip("-.") or "my-release",
+        "name": "my-release" if name in ("", "tasks") else name,
         "path": options.path and min(os.path.relpath(options.path, folder), str(options.path), key=len),
         "hub": options.hub,
         "revision": selection.pin.revision,

@@ -120,7 +120,7 @@ def _log_that_matters(trial: TrialResult | None) -> str:
 def _unknown(task_id: str, decisions: Iterable[Decision]) -> InputError:
     known = [decision.task_id for decision in decisions]
     close = difflib.get_close_matches(task_id, known[:20_000]) or known[:3]
-    return InputError(f"the source has no task {task_id!r}", hint=f"It has, for one: {', '.join(close)}")
+    return InputError(f"the source has no task {task_id!r}", hint=f"Its tasks include: {', '.join(close)}")
 
 
 @contextlib.contextmanager

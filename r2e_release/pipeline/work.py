@@ -56,7 +56,10 @@ class WorkFolder:
     @classmethod
     def open(cls, root: Path) -> WorkFolder:
         if not cls.is_one(root):
-            raise InputError(f"{root} is not a work folder", hint="Pass the build's work folder as --work.")
+            raise InputError(
+                f"{root} is not a work folder",
+                hint="`r2e-release build` makes one. If it ran elsewhere, pass its work folder as --work.",
+            )
         check_format(_read_or_none(root / _MARKER), f"the work folder {root}", FORMAT_VERSION)
         return cls(root.resolve())
 
