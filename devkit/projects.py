@@ -74,7 +74,7 @@ PROJECTS = {
 
 
 def make_clone(project: Project, folder: Path) -> Clone:
-    old, new = (_release_files(project.name, *release) for release in (project.old, project.new))
+    old, new = (release_files(project.name, *release) for release in (project.old, project.new))
     base, fix = make_repository(folder, [old, {**dict.fromkeys(old.keys() - new.keys()), **new}])
     return Clone(project, folder, base, fix, old, new)
 
@@ -83,7 +83,7 @@ def _matches(path: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
 
 
-def _release_files(name: str, version: str, sha256: str) -> dict[str, TaskFile]:
+def release_files(name: str, version: str, sha256: str) -> dict[str, TaskFile]:
     path = made_once(
         f"projects/{name}-{version}-{sha256[:12]}.tar.gz",
         lambda target: target.write_bytes(_download(name, version, sha256)),

@@ -63,6 +63,9 @@ def test_the_choice_covers_each_repository_and_image_whatever_the_order(tmp_path
     routes[11] = dataclasses.replace(routes[11], images={"environment": images[0], "tests": images[2]})
     chosen = choose_tasks(routes)
     assert chosen == choose_tasks(reversed(routes))
+    passed_over = next(route for route in routes if route.task.task_id not in chosen)
+    with_wheels = [dataclasses.replace(r, wheels=("a.whl",)) if r is passed_over else r for r in routes]
+    assert passed_over.task.task_id in choose_tasks(with_wheels)
     assert {"t7", "t11"} <= set(chosen) and len(chosen) <= 5
     assert {int(name[1:]) % 3 for name in chosen} == {0, 1, 2}
 

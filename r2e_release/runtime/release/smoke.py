@@ -19,9 +19,10 @@ _LOG_LINES = 8
 def choose_tasks(routes: Iterable[Route]) -> tuple[str, ...]:
     """One task per repository, and one for each image that those leave out.
 
-    Ids alone decide the order, so the choice outlasts a change to other tasks.
+    The task with the most wheels comes first, since it has the most to miss. Then ids alone decide, so the
+    choice outlasts a change to other tasks.
     """
-    ranked = sorted(routes, key=lambda route: key_of(route.task.task_id))
+    ranked = sorted(routes, key=lambda route: (-len(route.wheels), key_of(route.task.task_id)))
     chosen = set({route.task.repository: route.task.task_id for route in reversed(ranked)}.values())
     covered: set[str] = set()
     for route in sorted(ranked, key=lambda route: route.task.task_id not in chosen):

@@ -1,0 +1,76 @@
+"""Whole trials, as a build and a trainer pay for them."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.common import Ratio, medians, seconds
+from devkit.builds import make_project
+from devkit.projects import release_files
+from devkit.tasks import make_repository, plain_task, write_folder
+from r2e_release.pipeline.ledger import read_ledger
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.route import MIRRORS_MOUNT, Route
+from r2e_release.runtime.sandbox.programs import find_apptainer
+from r2e_release.runtime.sandbox.site import Site
+from r2e_release.runtime.sandbox.spec import Mount, SandboxSpec
+from r2e_release.runtime.trial.runner import Runner
+
+_TASKS = 100
+_DJANGO = ("django", "4.2.16", "6f1616c2786c408ce86ab7e10f792b8f15742f7b7b7460243929cb371e7f1dad")
+_INSTALL = "pip install --no-deps --no-build-isolation -e /testbed"
+
+
+def measure(folder: Path) -> Iterator[Ratio]:
+    files = release_files(*_DJANGO)
+    (commit,) = make_repository(folder / "django", [files])
+    toml = f'[metadata]\nrepository = "django/django"\nbase_commit = "{commit}"\n'
+    tasks = {"large": plain_task(toml=toml, hook=_INSTALL), "trivial": plain_task()}
+    remotes = {"django/django": folder / "django"}
+    project = make_project(folder, tasks, mirrors={"remotes": remotes}, validate={"audits": False})
+    project.build("--until", "images")
+    work = WorkFolder.open(project.work)
+    routes = {entry.decision.task_id: next(iter(entry.routes.values())) for entry in read_ledger(work)[1]}
+    sif = work.stores.images / routes["trivial"].image.file
+
+    with Site.open(folder / "scratch") as site:
+        runner = Runner(site, work.stores)
+
+        def start(route: Route) -> None:
+            with runner.open(route, work.task_files(route.task.sha256)) as session:
+                assert session.sandbox.exec("true").status == 0
+
+        def clone_and_install() -> None:
+            mirrors = (Mount(work.stores.mirrors, MIRRORS_MOUNT),)
+            with site.start(SandboxSpec(sif, mounts=mirrors)) as sandbox:
+                done = sandbox.exec(f"git clone {MIRRORS_MOUNT}/django/django.git /testbed && {_INSTALL}")
+                assert done.status == 0, done
+
+        prepared, trivial, unprepared = medians(
+            lambda: start(routes["large"]), lambda: start(routes["trivial"]), clone_and_install
+        )
+    size = sum(len(file.data) for file in files.values()) / 1e6
+    what = f"Starting a prepared task of Django ({size:.0f} MB, {len(files):,} files)"
+    yield Ratio(what, prepared, unprepared, "a local clone and `pip install -e`", 0.05)
+    yield Ratio(what, prepared, trivial, "a trivial start", 2)
+
+    # The image is built. What is left is the whole command, one trial at a time, two trials for each task.
+    many = {f"t{number}": plain_task(extra={"README.md": f"Task {number}\n"}) for number in range(_TASKS)}
+    project.configure(source={"path": write_folder(folder / "many", many)})
+    build = seconds(lambda: project.build("--until", "validate", "--jobs", "1"))
+    assert [row["decision"] for row in project.decisions().values()] == ["retained"] * _TASKS
+    command = [
+        find_apptainer(),
+        "--silent",
+        "exec",
+        "--userns",
+        "--containall",
+        "--writable-tmpfs",
+        sif,
+        "true",
+    ]
+    (stock,) = medians(lambda: subprocess.run(command, check=True, cwd="/"), repeat=15)
+    what = f"A trivial trial, amortized over a build of {_TASKS} tasks"
+    yield Ratio(what, build / (2 * _TASKS), stock, "one stock `apptainer exec`", 0.75)
