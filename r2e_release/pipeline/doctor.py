@@ -23,7 +23,7 @@ _NEEDS = {
     "select": (),
     "patch": (),
     "fetch": ("git",),
-    "images": ("sandbox", "network"),
+    "images": ("sandbox", "user namespaces", "network"),  # a setuid Apptainer has no root emulation
     "wheelhouse": ("sandbox", "network"),
     "validate": ("sandbox",),
     "package": ("git",),

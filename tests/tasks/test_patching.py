@@ -52,7 +52,7 @@ def test_only_the_hook_and_the_instruction_change_and_both_are_recorded():
     assert COMMIT in note
     assert "git clone" not in note
     assert "pip install" not in note
-    assert R2E_INSTALL in commands(before)
+    assert R2E_INSTALL.replace(" 2>/dev/null", "") in commands(before)
     assert "git " not in commands(before)
 
 
