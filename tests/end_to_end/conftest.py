@@ -25,7 +25,8 @@ def make_small_project(folder):
         "calc": repository_task(calc),
         "greet": plain_task(),
         "hooked": plain_task(
-            hook="echo hel > /tmp/start", solve='echo "$(cat /tmp/start)lo" > /tmp/greeting'
+            hook="pip install nothing; echo hel > /tmp/start",
+            solve='echo "$(cat /tmp/start)lo" > /tmp/greeting',
         ),
         "always": plain_task(check="true"),
         "never": plain_task(check="echo the answer is wrong; false"),

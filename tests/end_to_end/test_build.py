@@ -92,12 +92,13 @@ def test_a_work_folder_is_begun_on_one_machine_and_finished_offline_on_another(s
 
 
 def test_ctrl_c_stops_at_once_and_says_how_to_go_on(tmp_path):
-    project = make_project(tmp_path, {"slow": plain_task(solve="sleep 7531")}, base="tiny")
+    project = make_project(tmp_path, {"slow": plain_task(solve="sleep 175.31")}, base="tiny")
 
     def sleeping():
-        return subprocess.run(["pgrep", "-fx", "sleep 7531"], capture_output=True).stdout
+        return subprocess.run(["pgrep", "-fx", "sleep 175.31"], capture_output=True).stdout
 
-    command = [*COMMAND, "build", project.config, "--out", project.out]
+    # A suite that runs in the background inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", *COMMAND, "build", project.config, "--out", project.out]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         wait_for(sleeping, "the oracle")
         wait_for(lambda: "pilot" in cli("status", "--work", project.work).stdout, "the status")

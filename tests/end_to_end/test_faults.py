@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -36,7 +37,11 @@ def test_twenty_kills_lose_nothing_and_never_damage_the_old_release(small_projec
             0.02 if stage in ("select", "patch") else 0.4 if stage in ("images", "pilot", "smoke") else 0.1
         )
         with start(small_project, "--scratch", scratch, start_new_session=True) as process:
-            assert any(line.split()[1].rstrip(":") == stage for line in process.stderr), stage
+            log = ""
+            while not re.search(rf"^\S+ {stage}\b", log, re.MULTILINE):
+                line = process.stderr.readline()
+                assert line, f"it never came to {stage}:\n{log}"
+                log += line
             time.sleep(chance.uniform(0, longest))
             chance.choice([os.kill, os.killpg])(process.pid, signal.SIGKILL)
         killed += process.returncode == -signal.SIGKILL
