@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -84,7 +85,9 @@ def build_as(
         (folder / f"{name}.task").write_bytes(to_tar(files))
     command = [*user, sys.executable, "-m", __name__, folder]
     env = {**os.environ, "HOME": str(folder)}
-    subprocess.run(command, check=True, cwd=Path(__file__).parent.parent, env=env, umask=umask)
+    for package in ("r2e_release", "devkit"):  # that user may have no way into the checkout
+        shutil.copytree(Path(__file__).parents[1] / package, folder / "code" / package, dirs_exist_ok=True)
+    subprocess.run(command, check=True, cwd=folder / "code", env=env, umask=umask)
     results = {name: read_json(folder / f"{name}.result") for name in tasks}
     return {name: it if isinstance(it, str) else load(BuiltImage, it) for name, it in results.items()}
 

@@ -22,8 +22,9 @@ pytestmark = pytest.mark.system
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo") / "release"
+    env = {**os.environ, "XDG_DATA_HOME": str(out.parent)}  # where it installs Apptainer
     done = subprocess.run(
-        [Path(__file__).parents[2] / "scripts" / "demo", out], capture_output=True, text=True
+        [Path(__file__).parents[2] / "scripts" / "demo", out], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return r2e_release.open_release(out), done.stdout

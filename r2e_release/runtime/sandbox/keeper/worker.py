@@ -126,6 +126,16 @@ def _prepare(account: Account, terminal: bool) -> None:
 
 
 def _read_table(path: str) -> bytes:
+    """Read again only after a change: opening a file of the image costs three round trips through FUSE."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return b""
+    return _read_version(path, (found.st_ino, found.st_size, found.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4)
+def _read_version(path: str, version: tuple[int, int, int]) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as stream:
             return stream.read(1 << 22) if stat.S_ISREG(os.fstat(stream.fileno()).st_mode) else b""
