@@ -4,7 +4,7 @@ import pytest
 
 from devkit.images import busybox_root, pack_sif
 from r2e_release.runtime.sandbox import squash, unpacked
-from r2e_release.runtime.sandbox.keeper.fuse import MOST_IDLE
+from r2e_release.runtime.sandbox.keeper.mounts import MOST_IDLE
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.sandbox.spec import Mount, SandboxSpec
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import select
 import socket
 import subprocess
@@ -23,6 +24,7 @@ _START = (
     "from r2e_release.runtime.sandbox.keeper.main import main; main()"
 )
 _MOST_IDLE_WORKERS = 2
+_LENDING_VERSION = 1  # releases with different runtimes can meet on one node
 
 
 class KeeperClient:
@@ -76,7 +78,8 @@ class KeeperClient:
     @contextlib.contextmanager
     def mounted(self, file: Path, program: Path) -> Iterator[tuple[Path, Path]]:
         """The mount's folder as the keeper's processes see it, and as this one does."""
-        lease, answer, _ = self._ask({"do": "mount", "file": str(file.absolute()), "program": str(program)})
+        request = {"do": "mount", "file": str(file.absolute()), "program": str(program), "circle": _circle()}
+        lease, answer, _ = self._ask(request)
         with lease:
             yield Path(answer["folder"]), Path(f"/proc/{answer['keeper']}/root{answer['folder']}")
 
@@ -186,6 +189,19 @@ class _WorkerJob:
             raise
         self._container.take_back(self._worker)
         return answer
+
+
+def _circle() -> str:
+    """Names the processes of this node that can share a mount.
+
+    The end of a job step or a container kills all its processes, so none may serve another's trials.
+    FUSE admits only the group that mounted.
+    """
+    job = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+    groups = Path("/proc/self/cgroup")
+    unit = job if job[0] or not groups.exists() else groups.read_bytes()  # Slurm gives each rank a cgroup
+    spaces = [os.readlink(f"/proc/self/ns/{name}") for name in ("pid", "user")]
+    return repr((_LENDING_VERSION, unit, spaces, os.getegid()))
 
 
 def _is_readable(line: socket.socket) -> bool:

@@ -88,7 +88,7 @@ def temporary(scratch: Path) -> Iterator[Path]:
     folder = scratch / "run" / os.urandom(8).hex()
     with contextlib.ExitStack() as stack:
         try:
-            stack.callback(_free, folder, lock(folder.with_suffix(".lock"), fcntl.LOCK_EX))
+            stack.callback(free, folder, lock(folder.with_suffix(".lock"), fcntl.LOCK_EX))
             folder.mkdir()
         except OSError as error:
             raise InfrastructureError(
@@ -102,7 +102,7 @@ def sweep(scratch: Path) -> None:
     for name in {path.stem for path in (scratch / "run").iterdir()}:
         folder = scratch / "run" / name
         with contextlib.suppress(OSError):
-            _free(folder, lock(folder.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB))
+            free(folder, lock(folder.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB))
 
 
 def remove_tree(folder: Path) -> None:
@@ -115,7 +115,8 @@ def remove_tree(folder: Path) -> None:
             run(["rm", "-rf", folder], check=False)
 
 
-def _free(folder: Path, descriptor: int) -> None:
+def free(folder: Path, descriptor: int) -> None:
+    """Remove a temporary folder, whose lock `descriptor` holds."""
     try:
         remove_tree(folder)
         folder.with_suffix(".lock").unlink(missing_ok=True)

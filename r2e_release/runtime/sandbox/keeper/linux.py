@@ -13,6 +13,8 @@ NEW_MOUNTS, NEW_USER, NEW_PIDS = 0x20000, 0x10000000, 0x20000000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
 REMOUNT, BIND, RECURSIVE, PRIVATE = 0x20, 0x1000, 0x4000, 0x40000
 SET_DEATH_SIGNAL, SET_DUMPABLE, SET_SECCOMP, DROP_BOUND, SET_SUBREAPER = 1, 4, 22, 24, 36
+_OPEN_TREE, _MOVE_MOUNT = 428, 429  # on every architecture; glibc names them only since 2.36
+_HERE = -100  # AT_FDCWD
 
 # Docker's default set. It lacks SYS_ADMIN and SYS_PTRACE: no mount can be undone, no helper looked into.
 _TASK_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31)
@@ -20,11 +22,13 @@ _TASK_CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, subject: object, *arguments: object) -> None:
+def _call(name: str, subject: object, *arguments: object) -> int:
     words = [ctypes.c_ulong(item) if isinstance(item, int) else item for item in arguments]
-    if getattr(_libc, name)(*words) < 0:
+    result: int = getattr(_libc, name)(*words)
+    if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{name} {subject}: {os.strerror(number)}")
+    return result
 
 
 def unshare(flags: int) -> None:
@@ -46,6 +50,15 @@ def mount(source: str | Path, target: str | Path, kind: str = "", flags: int = 0
 
 def unmount(target: str | Path) -> None:
     _call("umount2", target, os.fsencode(target), 2)  # MNT_DETACH
+
+
+def clone_mount(source: Path) -> int:
+    """A descriptor that `attach_mount` can use in any mount namespace."""
+    return _call("syscall", "open_tree", _OPEN_TREE, _HERE, os.fsencode(source), 1 | os.O_CLOEXEC)  # _CLONE
+
+
+def attach_mount(tree: int, target: Path) -> None:
+    _call("syscall", "move_mount", _MOVE_MOUNT, tree, b"", _HERE, os.fsencode(target), 4)  # _F_EMPTY_PATH
 
 
 def make_read_only(target: str | Path) -> None:

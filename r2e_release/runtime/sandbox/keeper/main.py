@@ -21,8 +21,8 @@ from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox import channel, scratch
 from r2e_release.runtime.sandbox.keeper import linux
 from r2e_release.runtime.sandbox.keeper.emulation import register_emulator
-from r2e_release.runtime.sandbox.keeper.fuse import Mounts
 from r2e_release.runtime.sandbox.keeper.holder import holder_program
+from r2e_release.runtime.sandbox.keeper.mounts import Mounts
 from r2e_release.runtime.sandbox.keeper.supervisor import supervise
 from r2e_release.runtime.sandbox.programs import apptainer_environment
 
@@ -35,6 +35,7 @@ class Keeper:
         self._mounts = Mounts(home)
         self._caller = caller
         self._leases: dict[int, tuple[socket.socket, str]] = {}
+        self._supervisors: set[int] = set()
         self._poll = select.poll()
         self._poll.register(caller, select.POLLIN)
 
@@ -53,23 +54,26 @@ class Keeper:
                 except ConnectionError:
                     return
                 self._answer(request, socket.socket(fileno=file))
-            self._reap(os.WNOHANG)
+            self._reap()
 
     def close(self) -> None:
+        """Waits for no lender that other keepers still use."""
         self._mounts.close()
-        self._reap(0)
+        while self._supervisors:
+            self._supervisors.discard(os.wait()[0])
+        self._reap()
 
-    def _reap(self, flags: int) -> None:
+    def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while pid := os.waitpid(-1, flags)[0]:
-                self._mounts.forget(pid)
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                self._supervisors.discard(pid)
 
     def _answer(self, request: channel.Message, asker: socket.socket) -> None:
         with asker, contextlib.suppress(ConnectionError):
             try:
                 if request["do"] == "mount":
-                    self._reap(os.WNOHANG)
-                    name = self._mounts.acquire(Path(request["file"]), Path(request["program"]))
+                    file, program = Path(request["file"]), Path(request["program"])
+                    name = self._mounts.acquire(file, program, request["circle"])
                     lease = asker.dup()
                     self._leases[lease.fileno()] = lease, name
                     self._poll.register(lease, select.POLLIN)
@@ -81,7 +85,8 @@ class Keeper:
                     done = run(request["command"], env=apptainer_environment(self._home))
                     channel.send(asker, {"output": done.stdout.decode(errors="replace")})
                 else:
-                    linux.fork(lambda: supervise(asker, request, self._home), [asker.fileno()])
+                    pid = linux.fork(lambda: supervise(asker, request, self._home), [asker.fileno()])
+                    self._supervisors.add(pid)
             except (OSError, ReleaseError) as error:
                 channel.send(asker, {"fault": str(error)})
 
