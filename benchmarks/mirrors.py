@@ -27,16 +27,11 @@ def measure(folder: Path) -> Iterator[Ratio]:
     kind = "real" if named else "generated"
     clone = _mebibytes(folder / "clone")
     # A mirror holds all that changed between its commits, so its size follows the span that they cover.
-    # The target is for a quarter of the history. The wider spans show where it stops holding.
-    for name, parts, target in (
-        ("the newest quarter", 4, 0.1),
-        ("the newer half", 2, None),
-        ("all", 1, None),
-    ):
+    for name, parts in (("the newest quarter", 4), ("the newer half", 2), ("all", 1)):
         span = history[: len(history) // parts]
         commits = span[:: max(1, len(span) // PINNED)][:PINNED]
         work = f"mirror of {len(commits)} commits spread over {name} of a {kind} history"
-        yield Ratio(work, _mirror(folder / name, upstream, commits), clone, "a full clone", target, "MiB")
+        yield Ratio(work, _mirror(folder / name, upstream, commits), clone, "a full clone", 0.1, "MiB")
 
 
 def _mirror(folder: Path, upstream: Path, commits: list[str]) -> float:

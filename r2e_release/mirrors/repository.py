@@ -102,7 +102,7 @@ class Repository:
         history = set(self.run("rev-list", "--stdin", lines=commits).split())
         return {name: tag for name, tag in sorted(tags.items()) if tag.commit in history}
 
-    def write_pack(self, pins: Pins, *, new_deltas: bool = False) -> Path:
+    def write_pack(self, pins: Pins, *, new_deltas: bool = False, deflated: bool = True) -> Path:
         """A delta-packed pack of exactly what `pins` names, with its index, inside this repository.
 
         The deltas that a remote sends were made for a whole history. Between commits far apart, `new_deltas`
@@ -121,6 +121,7 @@ class Repository:
         # One thread, since the deltas that several find depend on their timing.
         options = ["--threads=1", "--delta-base-offset", "--window=50", "--window-memory=256m"]
         options += ["--no-reuse-delta"] if new_deltas else []
+        options += [] if deflated else ["--no-reuse-object", "--compression=0"]
         name = self.run("pack-objects", "-q", *options, str(base), lines=listed)
         return self.path / f"pinned-{name.strip()}.pack"
 

@@ -61,7 +61,7 @@ def verify(path: Path) -> list[Problem]:
 
 
 def _is_bulk(path: str) -> bool:
-    return path.endswith((".sif", ".pack", ".tar"))
+    return path.endswith((".sif", ".pack", ".pack.xz", ".tar"))
 
 
 def _check_manifests(release: Release, damaged: set[str]) -> list[Problem]:

@@ -229,9 +229,9 @@ def test_a_release_gets_two_plain_files_with_only_its_own_commits(upstream, tmp_
     upstream.fetch(tmp_path / "store", 1, 3, history="ancestors")
     shutil.move(tmp_path / "store", tmp_path / "moved")
     pins = {"acme/lib": [upstream.commits[1]], "Acme/Lib": [upstream.commits[1]], "no/commits": []}
-    (packed,) = pack_mirrors(tmp_path / "moved", pins, history, tmp_path / "packed")
+    pack_mirrors(tmp_path / "moved", pins, history, tmp_path / "packed")
     listed = sorted(str(path.relative_to(tmp_path / "packed")) for path in (tmp_path / "packed").rglob("*"))
-    assert listed == ["Acme", *sorted(packed.files)] == ["Acme", "Acme/Lib.json", "Acme/Lib.pack"]
+    assert listed == ["Acme", "Acme/Lib.json", "Acme/Lib.pack"]
     for _ in range(2):
         unpack_mirrors(tmp_path / "packed", tmp_path / "mirrors")
     assert stored_commits(tmp_path / "mirrors") == {upstream.commits[index] for index in kept}

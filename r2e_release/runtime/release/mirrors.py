@@ -1,4 +1,4 @@
-"""Git mirrors: `<owner>/<name>.pack` and `.json` in a release, bare repositories everywhere else.
+"""Git mirrors: `<owner>/<name>.pack` (or `.pack.xz`) and `.json` in a release, bare repositories elsewhere.
 
 A mirror grows only by whole files: a pack, and then the record of what that pack holds. Its refs are
 derived from the records. So it needs no lock, and a kill leaves nothing that the next run must undo.
@@ -122,12 +122,29 @@ def _unpack(source: Path, pins: Pins, mirror: Path, private: Path) -> None:
     try:
         private.mkdir()
         pack = private / "new.pack"
-        shutil.copyfile(source, pack)
+        if source.exists():
+            shutil.copyfile(source, pack)
+        else:
+            _decompress(source.with_suffix(".pack.xz"), pack)
         process.run(["git", "init", "-q", "--bare", "--template="], cwd=private, env=env)
         process.run(["git", "--git-dir=.", "index-pack", pack.name], cwd=private, env=env)
         add_pack(mirror, pack, pins)
     finally:
         files.remove(private)
+
+
+def _decompress(source: Path, target: Path) -> None:
+    try:
+        import lzma
+    except ImportError:  # a Python that was compiled on site often lacks it
+        shutil.copyfile(source, f"{target}.xz")
+        process.run(["xz", "--decompress", target.name + ".xz"], cwd=target.parent)
+        return
+    try:
+        with lzma.open(source) as stream, target.open("wb") as sink:
+            shutil.copyfileobj(stream, sink, 1 << 20)
+    except (lzma.LZMAError, EOFError) as error:
+        raise InputError(f"{source} is damaged: {error}", hint="Copy or download it again.") from error
 
 
 def _record_path(mirror: Path, pins: Pins) -> Path:
