@@ -40,6 +40,7 @@ class Artifact:
 
     source: str
     exclude: tuple[str, ...] = ()
+    destination: Optional[str] = None  # on the host; it decides only which artifacts collide
 
 
 @dataclass(frozen=True)

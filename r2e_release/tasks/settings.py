@@ -123,7 +123,7 @@ def _require_main_service(table: Table) -> None:
 def _artifact(table: Table) -> Artifact:
     harbor_checks.check_artifact(table)
     _require_main_service(table)
-    return Artifact(table.required_text("source"), table.texts("exclude"))
+    return Artifact(table.required_text("source"), table.texts("exclude"), table.text("destination"))
 
 
 def _collect(table: Table) -> Collect:

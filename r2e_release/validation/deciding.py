@@ -13,7 +13,7 @@ from r2e_release.validation.diagnosis import installed_copy, listed
 from r2e_release.validation.journal import Journal
 from r2e_release.validation.options import ValidateOptions
 from r2e_release.validation.record import Validation
-from r2e_release.validation.verdict import Exclusion, judge, show_result, with_clues
+from r2e_release.validation.verdict import UNSTEADY, Exclusion, judge, show_result, with_clues
 
 
 def next_trial(route: Route, journal: Journal, options: ValidateOptions) -> tuple[str, int] | None:
@@ -91,7 +91,7 @@ def _unsteady_setup(trials: Sequence[TrialResult], journal: Journal) -> Exclusio
     for trial in trials:
         if trial.outcome == "setup-failed":
             why = with_clues(f"set-up passed in both arms, then {trial.detail}", trial, journal.hints)
-            return Exclusion("flaky", why.text, "set-up passes only sometimes", trial)
+            return Exclusion("flaky", why.text, UNSTEADY, trial)
     return None
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from r2e_release.runtime.results import RewardRule, TrialResult
 from r2e_release.validation.diagnosis import Clue, Hints, Logs, find_clues, nothing_ran, one_line
 
+UNSTEADY = "set-up passes only sometimes"
 _CLUES_SHOWN = 3
 
 
@@ -43,6 +44,9 @@ def judge(trials: Sequence[TrialResult], rule: RewardRule, hints: Hints) -> Excl
     for first in (attempts[0] for attempts in arms if attempts):
         if reason := fault_of(first, rule):
             why = _explain(first, rule, hints)
+            # Once a step has been taken, the arms' set-ups have reason to differ.
+            if (first.arm, reason) == ("nop", "setup-failed") and "agent" not in first.phases:
+                return Exclusion("flaky", f"set-up passed for the oracle, then {why.text}", UNSTEADY, first)
             return Exclusion(reason, why.text, why.kind, first)
     return None
 

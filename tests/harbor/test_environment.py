@@ -18,6 +18,7 @@ from harbor.models.trial.paths import TrialPaths
 from devkit.runtimes import make_runtime
 from devkit.tasks import plain_task, with_files, write_folder
 from r2e_release.runtime.harbor import ApptainerEnvironment
+from r2e_release.runtime.harbor.faults import RuntimeRequestError
 
 pytestmark = pytest.mark.system
 
@@ -170,6 +171,14 @@ def test_a_trial_reaches_only_the_endpoints_that_the_user_names(create, greeters
     assert output(create(), both) == "refused\nrefused\n"
     assert output(create(relay=f"http://127.0.0.1:{named}/v1"), both) == "hello\nrefused\n"
     assert output(create(relay=[f"443=localhost:{other}"]), ask("localhost/443")) == "hello\n"
+
+
+def test_an_endpoint_that_is_down_is_no_failure_of_the_agent(create):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        with pytest.raises(RuntimeRequestError, match=f"cannot reach 127.0.0.1:{port}"):
+            output(create(relay=f"127.0.0.1:{port}"), ask(f"127.0.0.1/{port}"))
 
 
 def test_the_hosts_network_is_an_option_that_a_tasks_policy_outranks(create, greeters):

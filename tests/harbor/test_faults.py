@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -19,6 +20,9 @@ from harbor.trial.trial import Trial
 from devkit.harbor import harbor_command, user_environment
 from devkit.runtimes import make_runtime
 from devkit.tasks import plain_task
+from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.sandbox import transfer
+from r2e_release.runtime.sandbox.health import Health
 from r2e_release.runtime.sandbox.site import Site
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore:Task.checksum")]
@@ -30,10 +34,15 @@ LINGER = f"(exec -a {MARK} sleep 999) > /dev/null 2>&1 &"
 HANG = f"exec -a {MARK} sleep 999"
 SEPARATE = "[verifier]\nenvironment_mode = 'separate'\n"
 STEPS = {f"steps/{name}/instruction.md": f"Do the step called {name}.\n" for name in ("one", "two")}
+THREE_STEPS = "".join(f"[[steps]]\nname = '{name}'\n" for name in ("one", "two", "three"))
 TASKS = {
     "shared": plain_task(check="true"),
     "separate": plain_task(check="true", toml=SEPARATE),
     "steps": plain_task(check="true", toml="[[steps]]\nname = 'one'\n[[steps]]\nname = 'two'\n", extra=STEPS),
+    "separate-steps": plain_task(
+        check="true", toml=SEPARATE + THREE_STEPS, extra={**STEPS, "steps/three/instruction.md": "End.\n"}
+    ),
+    "over-quota": plain_task(check="echo OSError: Disk quota exceeded; false"),
     "passes": plain_task(hook="touch /prepared", solve=f"{LINGER}\necho hello > /tmp/greeting"),
     "times-out": plain_task(hook="touch /prepared", solve=HANG, toml="[agent]\ntimeout_sec = 0.2\n"),
     "hangs": plain_task(solve=f"{LINGER}\n{HANG}"),
@@ -89,9 +98,10 @@ def kill_sandbox():
     wait_for(lambda: not marked())
 
 
-async def create_trial(runtime, scratch, folder, task, agent="oracle"):
+async def create_trial(runtime, scratch, folder, task, agent="oracle", **options):
     environment = EnvironmentConfig(
-        import_path="r2e_release.runtime.harbor:ApptainerEnvironment", kwargs={"scratch": str(scratch)}
+        import_path="r2e_release.runtime.harbor:ApptainerEnvironment",
+        kwargs={"scratch": str(scratch), **options},
     )
     task = TaskConfig(path=runtime.dataset_path / task)
     return await Trial.create(
@@ -127,6 +137,63 @@ def test_a_sandbox_killed_in_the_agents_turn_gives_no_valid_reward(
     assert not result.reward_valid
     if reaction not in ("renames", "times out"):  # else Harbor has kept the agent's own exception
         assert {each.exception_type for each in result.recorded_exceptions()} == {"RuntimeRequestError"}
+
+
+def exceptions_of(*arguments, **options):
+    """Those of a trial whose reward is not valid."""
+
+    async def run():
+        return await (await create_trial(*arguments, **options)).run()
+
+    result = asyncio.run(run())
+    assert not result.reward_valid
+    return {each.exception_type for each in result.recorded_exceptions()}
+
+
+def test_a_kill_that_no_later_call_meets_is_noticed(runtime, scratch, tmp_path, monkeypatch):
+    async def act(self, instruction, environment, context):
+        await environment.exec(LINGER)
+        await asyncio.to_thread(kill_sandbox)
+
+    monkeypatch.setattr(NopAgent, "run", act)
+    found = exceptions_of(runtime, scratch, tmp_path, "separate", "nop", auto_mounting=True)
+    assert found == {"RuntimeRequestError"}
+
+
+def test_a_quota_that_only_the_verifiers_log_shows_is_a_fault(runtime, scratch, tmp_path, monkeypatch):
+    monkeypatch.setattr(Health, "_has_room", lambda _: False)
+    assert exceptions_of(runtime, scratch, tmp_path, "over-quota") == {"RuntimeRequestError"}
+
+
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.EROFS])
+def test_an_artifact_that_the_hosts_disk_loses_is_a_fault(runtime, scratch, tmp_path, monkeypatch, number):
+    extract = transfer.extract_outside
+
+    def fail_for_artifacts(stream, target):
+        if "artifacts" in target.parts:
+            raise OSError(number, os.strerror(number))
+        extract(stream, target)
+
+    monkeypatch.setattr(transfer, "extract_outside", fail_for_artifacts)
+    assert exceptions_of(runtime, scratch, tmp_path, "separate") == {"RuntimeRequestError"}
+
+
+def test_a_verifier_that_cannot_start_voids_the_earlier_steps(runtime, scratch, tmp_path, monkeypatch):
+    start, turns = Site.start, []
+
+    async def act(self, instruction, environment, context):
+        turns.append(instruction)
+        if len(turns) == 2:
+            raise TimeoutError  # after which Harbor records no other exception for this step
+
+    def start_until_the_second_turn(site, spec):
+        if len(turns) == 2:
+            raise InfrastructureError("no room")
+        return start(site, spec)
+
+    monkeypatch.setattr(NopAgent, "run", act)
+    monkeypatch.setattr(Site, "start", start_until_the_second_turn)
+    assert "RuntimeRequestError" in exceptions_of(runtime, scratch, tmp_path, "separate-steps", "nop")
 
 
 def test_200_trials_with_timeouts_and_cancellations_leave_nothing_behind(runtime, tmp_path):

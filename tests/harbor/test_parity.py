@@ -213,6 +213,14 @@ CASES = {
             toml=f"artifacts = ['/tmp/greeting']\n{SEPARATE}{TWO_STEPS}", extra=step("one") | step("two")
         )
     ),
+    "artifacts-that-overlap": Case(
+        plain_task(
+            solve="mkdir /made; touch /made/a /made/b; echo hello > /tmp/greeting",
+            check=f"{GREETED} && test -e /made/a -a -e /made/b",
+            toml="artifacts = ['/tmp/greeting', {source = '/made/a', destination = 'a'}, '/made']\n"
+            + SEPARATE,
+        )
+    ),
     "step-setup-fails": both(
         plain_task(toml=TWO_STEPS, extra={**step("one", setup="exit 1\n"), **step("two")}),
         ("setup-failed", "RuntimeError"),

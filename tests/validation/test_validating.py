@@ -193,9 +193,10 @@ def test_each_step_is_replayed_before_its_own_grading(bench, repository_task):
     assert [trial.rewards["reward"] for trial in done.trials] == [1, 0, 1, 0]
 
 
-def test_a_change_past_the_limit_leaves_the_task_unaudited(bench, repository_task, monkeypatch):
-    monkeypatch.setattr(changes, "MOST_FILES", 2)
-    done = bench.validate(repository_task(solve="touch /testbed/{a,b,c}", check="[ -e /testbed/a ]"))
+@pytest.mark.parametrize("limit", ["MOST_FILES", "OUTPUT_LIMIT"])
+def test_a_change_past_the_limit_leaves_the_task_unaudited(bench, repository_task, monkeypatch, limit):
+    monkeypatch.setattr(changes, limit, 2)
+    done = bench.validate(repository_task(solve=f"touch /testbed/{{a,b,{limit}}}", check="[ -e /testbed/a ]"))
     assert (done.decision.decision, done.decision.findings, done.audited) == ("retained", (), False)
 
 

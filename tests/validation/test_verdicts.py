@@ -39,6 +39,7 @@ def trials(oracle, nop):
         ([1, "timeout"], [0, 0], "flaky"),
         ([1, 1], ["no-reward", 0], "flaky"),
         (["setup-failed", 1], [0, 0], "flaky"),
+        ([1], ["setup-failed"], "flaky"),
         ([{"a": 1, "b": 1}], [{"a": 0, "b": 0}], None),
         ([{"a": 1, "b": 0}], [{"a": 0, "b": 0}], "oracle-failed"),
         ([{"a": 1, "b": 1}], [{"a": 0, "b": 1}], "nop-passed"),
@@ -48,6 +49,11 @@ def trials(oracle, nop):
 def test_one_reason(oracle, nop, reason):
     exclusion = judge(trials(oracle, nop), RewardRule(), Hints())
     assert (exclusion and exclusion.reason) == reason
+
+
+def test_a_later_step_may_need_the_solution_to_be_set_up():
+    nop = TrialResult("t", "x86_64", "nop", 1, "setup-failed", phases={"agent": 0.1})
+    assert judge([*trials([1], []), nop], RewardRule(), Hints()).reason == "setup-failed"
 
 
 def test_thresholds_allow_partial_credit():

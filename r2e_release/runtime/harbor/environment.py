@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,8 +20,8 @@ from r2e_release.runtime.harbor.faults import RuntimeRequestError, TrialState, s
 from r2e_release.runtime.harbor.options import ApptainerOptions
 from r2e_release.runtime.harbor.routing import check_machine
 from r2e_release.runtime.harbor.threads import in_thread
+from r2e_release.runtime.sandbox import spec
 from r2e_release.runtime.sandbox.sandbox import Sandbox
-from r2e_release.runtime.sandbox.spec import Mount
 from r2e_release.runtime.settings import Environment
 from r2e_release.runtime.trial.inputs import LOG_FOLDERS
 
@@ -28,6 +29,10 @@ T = TypeVar("T")
 
 #: The status of a command that ran out of time, as coreutils' `timeout` gives it.
 TIMED_OUT = 124
+
+#: How Harbor sends the output of a solution or a verifier to a file.
+_REDIRECTED = re.compile(r"> '?(/logs/[\w./-]+)'? 2>&1$")
+_LOG_BYTES = 1 << 20
 
 
 class ApptainerEnvironment(BaseEnvironment):
@@ -81,6 +86,7 @@ class ApptainerEnvironment(BaseEnvironment):
             )
         except Exception as error:
             self._keep_setup_log(error.log if isinstance(error, TaskError) else "")
+            self._trial.fault = self._trial.fault or str(error)  # a later step must not be graded either
             raise SandboxBuildFailedError(f"{self.environment_name}: {error}") from error
         except BaseException:
             await in_thread(lambda _: self._held.close())
@@ -92,8 +98,17 @@ class ApptainerEnvironment(BaseEnvironment):
     async def stop(self, delete: bool) -> None:
         """Always deletes. Raises a fault that was swallowed, since Harbor records what `stop` raises."""
         was_running, self._started = self._started, None
+
+        def close(_: threading.Event) -> None:
+            with self._held:
+                try:
+                    if was_running:  # with its logs mounted, no call need have followed its last command
+                        was_running.sandbox.check()
+                except MachineError as error:
+                    self._trial.fault = self._trial.fault or str(error)
+
         try:
-            await in_thread(lambda _: self._held.close())
+            await in_thread(close)
         except Exception as error:
             raise RuntimeRequestError(f"the sandbox did not stop: {error}") from error
         if was_running:
@@ -108,16 +123,18 @@ class ApptainerEnvironment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         name, merged = self._resolve_user(user), self._merge_env(env)
-        result = await self._call(
-            lambda sandbox, cancel: sandbox.exec(
-                command,
-                cwd=cwd,
-                env=merged,
-                user=None if name is None else str(name),
-                timeout=timeout_sec or None,
-                cancel=cancel,
+
+        def run(sandbox: Sandbox, cancel: threading.Event) -> spec.ExecResult:
+            account = None if name is None else str(name)
+            result = sandbox.exec(
+                command, cwd=cwd, env=merged, user=account, timeout=timeout_sec or None, cancel=cancel
             )
-        )
+            sandbox.check_relays()
+            if log := _REDIRECTED.search(command):  # all output is searched for signs of a quota
+                sandbox.exec(["cat", log[1]], cwd="/", user="root", timeout=10, output_limit=_LOG_BYTES)
+            return result
+
+        result = await self._call(run)
         stdout, stderr = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
         if result.timed_out:
             stderr += f"\nCommand timed out after {timeout_sec} seconds\n"
@@ -230,10 +247,10 @@ class ApptainerEnvironment(BaseEnvironment):
             super()._validate_windows_support()  # type: ignore[no-untyped-call]
 
 
-def _bind(mount: dict[str, Any]) -> Mount:
+def _bind(mount: dict[str, Any]) -> spec.Mount:
     if mount["type"] != "bind":
         raise ValueError(f"only bind mounts are supported, and {mount['target']} is a {mount['type']}")
     source, writable = Path(mount["source"]).absolute(), not mount.get("read_only")
     if writable and not source.exists():
         source.mkdir(parents=True, exist_ok=True)  # as Docker does
-    return Mount(source, mount["target"], writable)
+    return spec.Mount(source, mount["target"], writable)

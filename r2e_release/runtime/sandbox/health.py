@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.sandbox.memory import MemoryWatch
 from r2e_release.runtime.sandbox.scratch import SCRATCH_HINT, require_room
 
 _WATCH_SECONDS = 0.04
@@ -19,11 +20,12 @@ _PROBE_BYTES = 256 << 20
 
 
 class Health:
-    def __init__(self, written: Path, scratch: Path, mounts: Sequence[Path]) -> None:
+    def __init__(self, written: Path, scratch: Path, mounts: Sequence[Path], memory: MemoryWatch) -> None:
         """`written` is on the disk that takes the sandbox's writes. `mounts` are its FUSE mounts."""
         self._written = written
         self._scratch = scratch
         self._mounts = mounts
+        self._memory = memory
         self._fault: InfrastructureError | None = None
         self._watched = time.monotonic()
 
@@ -38,6 +40,11 @@ class Health:
 
     def check(self) -> None:
         self._look_at_disk()
+        if not self._fault and self._memory.ran_out():
+            self._fault = InfrastructureError(
+                "the job or the node ran out of memory, and the kernel killed a process",
+                hint="Run fewer trials at once, or ask for more memory.",
+            )
         if self._fault:
             raise InfrastructureError(self._fault.message, hint=self._fault.hint)
         self.check_mounts()

@@ -17,6 +17,7 @@ class RunningRelay:
     def __init__(self, listener: socket.socket, relay: Relay) -> None:
         self._listener = listener
         self._address = relay.host, relay.host_port
+        self.failure: str | None = None  # why the latest connection could not be made
         self._open = {listener}
         self._closed = False
         self._lock = threading.Lock()
@@ -44,7 +45,7 @@ class RunningRelay:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(self._slots.release)
             stack.callback(self._forget, inner)
-            outer = socket.create_connection(self._address, _CONNECT_SECONDS)
+            outer = self._connect()
             stack.callback(self._forget, outer)
             with self._lock:
                 if self._closed:
@@ -57,6 +58,15 @@ class RunningRelay:
             back.start()
             _copy(inner, outer)
             back.join()
+
+    def _connect(self) -> socket.socket:
+        try:
+            outer = socket.create_connection(self._address, _CONNECT_SECONDS)
+        except OSError as error:
+            self.failure = "the relay cannot reach {}:{}: {}".format(*self._address, error.strerror or error)
+            raise
+        self.failure = None
+        return outer
 
     def _forget(self, connection: socket.socket) -> None:
         with self._lock:

@@ -28,7 +28,10 @@ from r2e_release.runtime.taskfiles import TaskFiles, add_to_tar
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _KILLED = 128 + signal.SIGKILL
-_MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOTCONN, errno.ENOMEM, errno.EMFILE)
+_MACHINE_ERRORS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOTCONN, errno.ENOMEM, errno.EMFILE, errno.ENFILE),
+    *(errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EREMOTEIO),  # of NFS and Lustre
+)
 _NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.EACCES)
 
 
@@ -42,6 +45,7 @@ class Sandbox:
         self._container = container
         self._health = health
         self._resources = resources
+        self._relays: list[RunningRelay] = []
         self._stopped = self._lost = False
         self._stopping = threading.Lock()
 
@@ -166,6 +170,13 @@ class Sandbox:
                 running.close()
             else:
                 self._resources.callback(running.close)
+                self._relays.append(running)
+
+    def check_relays(self) -> None:
+        """Raise if a relay's latest connection found nobody. Inside, that only looks like a reset."""
+        for relay in self._relays:
+            if failure := relay.failure:
+                raise InfrastructureError(failure)
 
     def check(self) -> None:
         """Raise if the sandbox has died, lost a mount, or filled the disk. Every other call does so too."""
@@ -235,6 +246,8 @@ class Sandbox:
             finally:
                 answer, _ = job.finish()
         self._check(ask=False)
+        if isinstance(failure, OSError) and failure.errno == errno.EROFS:  # the host's disk has given up
+            raise InfrastructureError(f"cannot copy {request['path']}: {failure}")
         if answer.get("errno") and answer["errno"] != errno.EPIPE:
             failure = OSError(answer["errno"], answer["error"], request["path"])
         if isinstance(failure, OSError) and failure.errno not in (*_MACHINE_ERRORS, errno.EPIPE):

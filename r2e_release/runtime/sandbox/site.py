@@ -22,6 +22,7 @@ from r2e_release.runtime.sandbox.health import Health
 from r2e_release.runtime.sandbox.instance.container import InstanceContainer
 from r2e_release.runtime.sandbox.keeper.emulation import find_emulator, host_emulates
 from r2e_release.runtime.sandbox.limits import find_delegation, limited
+from r2e_release.runtime.sandbox.memory import MemoryWatch
 from r2e_release.runtime.sandbox.modes import MODES, Mode, mode_named
 from r2e_release.runtime.sandbox.namespaces import KeeperClient
 from r2e_release.runtime.sandbox.programs import apptainer_environment, find_apptainer, find_tool
@@ -228,15 +229,17 @@ class Site:
                 network=spec.network,
             )
             container: Container
+            cgroup = stack.enter_context(
+                limited(self._delegation, plan.folder.name, spec.cpus, spec.memory_mb)
+            )
             if self.mode.namespaces:
-                limits = limited(self._delegation, plan.folder.name, spec.cpus, spec.memory_mb)
-                container = self._keeper.start(self.program, plan, stack.enter_context(limits))
+                container = self._keeper.start(self.program, plan, cgroup)
             else:
                 container = InstanceContainer(self.program, plan)
             stack.callback(container.stop)
             stack.callback(lambda: self._sandboxes.discard(sandbox))
             written = plan.image if spec.in_place else self.scratch
-            health = Health(written, self.scratch, [visible for _, visible in trees])
+            health = Health(written, self.scratch, [visible for _, visible in trees], MemoryWatch(cgroup))
             sandbox = Sandbox(spec, container, health, stack.pop_all())
             return sandbox
 

@@ -22,9 +22,10 @@ def collect(sandbox: Sandbox, artifacts: Sequence[Artifact], folder: Path) -> di
     claimed: list[str] = []
     for index, artifact in enumerate(artifacts):
         source = artifact.source.rstrip("/") or "/"
-        if any(_overlap(source, earlier) for earlier in claimed):
+        place = artifact.destination or source
+        if any(_overlap(place, earlier) for earlier in claimed):
             continue
-        claimed.append(source)
+        claimed.append(place)
         target = folder / str(index)
         try:
             _download(sandbox, source, artifact.exclude, target)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from r2e_release.runtime.route import Route
 from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.streams import OUTPUT_LIMIT
 from r2e_release.runtime.settings import Step
 from r2e_release.runtime.taskfiles import TaskFile, TaskFiles, from_tar, subtree, to_tar
 from r2e_release.runtime.trial.inputs import workdir_of
@@ -96,7 +97,10 @@ def _list(sandbox: Sandbox, route: Route) -> dict[str, _Entry] | None:
     folders = (
         [route.task.checkout] if route.task.checkout else ["--all", *([workdir] if workdir != "/" else [])]
     )
-    output = text_of(run_script(sandbox, "list-files.sh", *folders).stdout)
+    listing = run_script(sandbox, "list-files.sh", *folders).stdout
+    if len(listing) > OUTPUT_LIMIT:  # its middle is left out
+        return None
+    output = text_of(listing)
     entries, position = {}, 0
     while line := _LINE.match(output, position):
         entries[line[4]] = _Entry(int(line[1], 16), int(line[2]), line[3])
