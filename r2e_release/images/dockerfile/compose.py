@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import yaml
 
 from r2e_release.images.dockerfile.context import find_file
+from r2e_release.images.dockerfile.dotenv import read_variables, substitute
 from r2e_release.images.dockerfile.syntax import Instruction, literal
 from r2e_release.runtime.errors import TaskError
 from r2e_release.runtime.taskfiles import TaskFiles
@@ -20,7 +21,6 @@ from r2e_release.runtime.text import decode
 _IDLE_COMMAND = re.compile(
     r"((/usr)?(/bin/)?(ba)?sh -l?c )?(exec )?(sleep (infinity|inf|\d{4,})|tail -f /dev/null)|(/bin/)?(ba)?sh|"
 )
-_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-?+])([^}]*))?\})")
 #: Keys that only tell Docker how to manage the container.
 _MANAGEMENT = {"container_name", "pull_policy", "tty", "stdin_open", "init", "restart", "labels", "logging"}
 _MANAGEMENT |= {"stop_grace_period", "stop_signal", "expose"}
@@ -32,6 +32,8 @@ _HARBOR_VARIABLES = {
     "ENV_AGENT_LOGS_PATH": "/logs/agent",
     "ENV_ARTIFACTS_PATH": "/logs/artifacts",
 }
+#: Harbor sets these too, to paths and names on its host. Here they are empty.
+_HARBORS_HOST = re.compile(r"CONTEXT_DIR|HOST_\w+_PATH|(MAIN|PREBUILT)_IMAGE\w*")
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,14 @@ class _Reader:
     def __init__(self, files: TaskFiles, folder: str, path: str) -> None:
         self.files, self.folder, self.path = files, folder, path
         self.service = Service(context=folder, dockerfile=f"{folder}/Dockerfile")
+        self.variables = dict(_HARBOR_VARIABLES)
 
     def read(self, document: yaml.Node | None) -> Service:
+        if file := find_file(self.files, path := f"{self.folder}/.env"):
+            found: dict[str, str] = {}
+            read_variables(decode(file.data), path, found, _HARBOR_VARIABLES, self.missing)
+            self.variables = {name: it for name, it in found.items() if not _HARBORS_HOST.fullmatch(name)}
+            self.variables |= _HARBOR_VARIABLES
         top = self.mapping(document)
         if "include" in top:
             raise self.error(top["include"][0], "include is not supported")
@@ -77,8 +85,13 @@ class _Reader:
             if name != "main":
                 raise self.error(key, f"a second service, {name}: only the main container can run")
         keys = self.mapping(services["main"][1]) if services else {}
-        for name in sorted(keys, key=lambda name: name != "env_file"):  # `environment` wins over it
-            self.read_key(name, *keys[name])
+        given = self.pairs(keys["environment"][1]) if "environment" in keys else {}
+        from_files = self.env_files(keys["env_file"][1], given) if "env_file" in keys else {}
+        for name, pairs in (("env_file", from_files), ("environment", given)):  # the second wins
+            self.override(*(literal(self.where(keys[name][0]), "ENV", *pair) for pair in pairs.items()))
+            keys.pop(name, None)
+        for name, (key, value) in keys.items():
+            self.read_key(name, key, value)
         return self.service
 
     def read_key(self, name: str, key: yaml.Node, value: yaml.Node) -> None:
@@ -88,9 +101,6 @@ class _Reader:
         elif name == "image":
             if image := self.text(value):
                 self.service = dataclasses.replace(self.service, image=literal(where, "FROM", image))
-        elif name in ("environment", "env_file"):
-            pairs = self.pairs(value) if name == "environment" else self.env_files(value)
-            self.override(*(literal(where, "ENV", *pair) for pair in pairs.items()))
         elif name in ("working_dir", "user"):
             if text := self.text(value):
                 self.override(literal(where, "USER" if name == "user" else "WORKDIR", text))
@@ -134,23 +144,39 @@ class _Reader:
         if target.rstrip("/") not in ("/logs", *_HARBOR_VARIABLES.values()):
             raise self.error(node, f"a volume at {target}; COPY its files into the image")
 
-    def env_files(self, node: yaml.Node) -> dict[str, str]:
+    def env_files(self, node: yaml.Node, given: Mapping[str, str]) -> dict[str, str]:
         found: dict[str, str] = {}
-        for item in [node] if isinstance(node, yaml.ScalarNode) else self.items(node):
-            path = self.inside(item, self.folder, self.text(item))
-            file = find_file(self.files, path)
-            if file is None:
+        for item in [node] if isinstance(node, yaml.ScalarNode) and not _null(node) else self.items(node):
+            keys = {"path": (item, item)} if isinstance(item, yaml.ScalarNode) else self.mapping(item)
+            texts = {name: self.text(value) for name, (_, value) in keys.items()}
+            if others := sorted(keys.keys() - {"path", "required"}):
+                raise self.error(keys[others[0]][0], f"env_file.{others[0]} is not supported")
+            path = self.inside(item, self.folder, texts.get("path", ""))
+            if file := find_file(self.files, path):
+                read_variables(decode(file.data), path, found, {**given, **self.variables}, self.missing)
+            elif texts.get("required", "").lower() == "false":
+                self.note(f"{self.where(item)}: the optional env_file {path} is not in the task")
+            else:
                 raise self.error(item, f"env_file {path} is not in the task", "invalid-task")
-            lines = re.findall(r"(?m)^\s*(?:export )?(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", decode(file.data))
-            found |= {name: re.sub(r"""^(['"])(.*)\1$|\s+#.*""", r"\2", value) for name, value in lines}
         return found
 
     def pairs(self, node: yaml.Node) -> dict[str, str]:
-        """A name with no value would come from the host's environment, which never reaches an image."""
+        """A name with no value takes that of `.env`, and never the host's."""
+        entries: list[tuple[yaml.Node, str, str | None]] = []
         if isinstance(node, yaml.SequenceNode):
-            texts = (self.text(item).partition("=") for item in node.value)
-            return {name: value for name, has_value, value in texts if has_value}
-        return {name: self.text(value) for name, (_, value) in self.mapping(node).items() if not _null(value)}
+            for item in node.value:
+                name, has_value, text = self.text(item).partition("=")
+                entries.append((item, name, text if has_value else None))
+        else:
+            for name, (key, item) in self.mapping(node).items():
+                entries.append((key, name, None if _null(item) else self.text(item)))
+        found = {}
+        for item, name, value in entries:
+            if value is not None or name in self.variables:
+                found[name] = self.variables[name] if value is None else value
+            else:
+                self.note(f"{self.where(item)}: {name} gets no value; the host's variables reach no image")
+        return found
 
     def words(self, node: yaml.Node) -> tuple[str, ...]:
         if isinstance(node, yaml.SequenceNode):
@@ -163,19 +189,11 @@ class _Reader:
     def text(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode) or "\0" in node.value:
             raise self.error(node, "expected text", "invalid-task")
+        return "" if _null(node) else substitute(node.value, self.variables, self.where(node), self.missing)
 
-        def substitute(match: re.Match[str]) -> str:
-            dollar, bare, braced, operator, default = match.groups()
-            name = bare or braced
-            if dollar or name in _HARBOR_VARIABLES:
-                return dollar or _HARBOR_VARIABLES[name]
-            if operator and operator.endswith("-"):
-                return default.replace("$$", "$")
-            if name != "CONTEXT_DIR" and not name.startswith(("HOST_", "MAIN_IMAGE", "PREBUILT_IMAGE")):
-                self.note(f"{self.where(node)}: ${name} is empty; the host's variables reach no image")
-            return ""
-
-        return "" if _null(node) else _VARIABLE.sub(substitute, node.value)
+    def missing(self, where: str, name: str) -> None:
+        if not _HARBORS_HOST.fullmatch(name):
+            self.note(f"{where}: ${name} is empty; the host's variables reach no image")
 
     def mapping(self, node: yaml.Node | None) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if node is None or _null(node):

@@ -27,7 +27,8 @@ class Scope:
 
     @property
     def variables(self) -> dict[str, str]:
-        return {**self.args, **self.config.env}
+        """The later of an ARG and an ENV wins, so an ENV takes its name out of `args`."""
+        return {**self.config.env, **self.args}
 
     def expand(self, instruction: Instruction, word: str) -> str:
         return instruction.expand(word, self.variables)

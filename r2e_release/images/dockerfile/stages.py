@@ -131,7 +131,8 @@ class _Reader:
         index = next(index for index, it in enumerate(self.sections) if it is section)
         if parent := self.named(name, index):
             scope = self.scope_of(parent)
-            return dataclasses.replace(scope, args=dict(scope.args), steps=list(scope.steps))
+            args = {key: value for key, value in scope.args.items() if key not in scope.config.env}
+            return dataclasses.replace(scope, args=args, steps=list(scope.steps))
         architecture = canonical_architecture(platform) if platform else self.architecture
         if architecture not in ARCHITECTURES:
             raise start.unsupported(f"--platform={platform}: only linux/amd64 and linux/arm64 can be built")
@@ -184,7 +185,7 @@ class _Reader:
             elif name in self.globals:
                 args[name] = self.globals[name]
             if name in args:
-                seen.setdefault(name, args[name])
+                seen[name] = args[name]
 
     def apply(self, scope: Scope, instruction: Instruction) -> None:
         name = instruction.name
@@ -225,6 +226,7 @@ def _configure(scope: Scope, instruction: Instruction) -> ImageConfig:
     if name == "ENV":
         if not all(values[::2]) or any("=" in key for key in values[::2]):
             raise instruction.invalid("ENV needs a name")
+        scope.args = {key: value for key, value in scope.args.items() if key not in values[::2]}
         return dataclasses.replace(
             config, env={**config.env, **dict(zip(values[::2], values[1::2], strict=True))}
         )
