@@ -41,6 +41,7 @@ from r2e_release.runtime.taskfiles import TaskFile, TaskFiles
 
 #: What a task's names and paths can cause on a sound machine.
 _TASK_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EEXIST, errno.EMLINK)
+_SHOWN = 3  # files in one warning
 #: While a site is open, a RUN that many Dockerfiles begin with fails once.
 _failures: weakref.WeakKeyDictionary[Site, dict[str, tuple[str, str]]] = weakref.WeakKeyDictionary()
 
@@ -65,11 +66,13 @@ class Assembler:
     ) -> None:
         self.recipe, self.context, self.store, self.worker = recipe, context, store, worker
         self.log = [f"note: {note}" for note in recipe.notes]
+        self.warnings: list[str] = []
         self._folders = (folder / str(number) for number in itertools.count())
         self._network = host_network(folder / "host")
         self._hidden = {str(folder): "<scratch>", str(site.scratch): "<scratch>", str(store): "<work>"}
         self._runner = CommandRunner(site, worker, self._network, timeout_sec)
-        self._steps = StepCache(store, worker, [text.encode() for text in self._network.credentials])
+        forbidden, marks = self._network.credentials, self._network.marks
+        self._steps = StepCache(store, worker, [*map(os.fsencode, forbidden)], [*map(os.fsencode, marks)])
         self._failures = _failures.setdefault(site, {})
         self._built: dict[str, Tree] = {}
         self._caches: dict[str, Path] = {}
@@ -143,9 +146,9 @@ class Assembler:
         self.log.append(f"==> {step.text}")
         tree.state, tree.time = key_of(tree.state, action, states, sorted(caches)), tree.time + 2
         if isinstance(action, Run):
-            self._cached(tree, lambda: self._run(action, architecture, tree), caches)
+            self._cached(step, tree, lambda: self._run(action, architecture, tree), caches)
         elif isinstance(action, Download):
-            self._cached(tree, lambda: self._download(action, tree), {})
+            self._cached(step, tree, lambda: self._download(action, tree), {})
         elif isinstance(action, Copy):
             self.worker.call(
                 copy, self._lay_out(action.inputs, tree), action.sources, tree.root, action.rules
@@ -153,10 +156,18 @@ class Assembler:
         else:
             self.worker.call(Folder(tree.root).make_folders, action.path)
 
-    def _cached(self, tree: Tree, work: Callable[[], str], caches: Mapping[str, Path]) -> None:
+    def _cached(self, step: Step, tree: Tree, work: Callable[[], str], caches: Mapping[str, Path]) -> None:
         result = self._steps.apply(tree.state, tree.root, lambda: self.scrub(work()), caches)
         tree.state = result.token
         self.log += filter(None, [result.log.rstrip("\n")])
+        if result.marked:
+            files = ", ".join(ascii(f"/{path}") for path in result.marked[:_SHOWN])
+            more = f" and {len(result.marked) - _SHOWN:,} more" if len(result.marked) > _SHOWN else ""
+            warning = (
+                f"{step.where}: wrote the address of this site's proxy or package index to {files}{more}"
+            )
+            self.warnings.append(self.scrub(warning))
+            self.log.append(f"warning: {warning}")
 
     def _stage_tree(self, key: str) -> Tree:
         if key not in self._built:

@@ -35,6 +35,7 @@ class BuiltImage:
     image: Image
     log: str
     provided: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # steps that wrote an address of this site; the log has them too
 
 
 def build_key(plan: BuildPlan, pins: Mapping[str, BasePin]) -> str:
@@ -65,7 +66,8 @@ def build_image(
         except FileProblem as error:
             raise assembler.failure(f"the image cannot be packed: {error}") from None
         log = assembler.scrub("\n".join([*assembler.log, provided.log]))
-    return BuiltImage(image, _shortened(log), provided.items)
+    items = tuple(map(assembler.scrub, provided.items))
+    return BuiltImage(image, _shortened(log), items, tuple(assembler.warnings))
 
 
 def sbom_path(store: Path, image: Image) -> Path:

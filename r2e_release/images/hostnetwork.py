@@ -1,6 +1,6 @@
 """The host's proxy, CA bundle and package index settings, for a sandbox that builds online.
 
-They arrive as variables and read-only mounts under one folder, so none of them stays in the image.
+They arrive as variables and read-only mounts under one folder, so only a command can put them in the image.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from r2e_release.images.addresses import Address, addresses_in
 from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox.spec import Mount
 from r2e_release.runtime.text import decode
@@ -23,6 +24,7 @@ HOST_MOUNT = "/.r2e-host"
 #: apt would drop to a user that does not exist under one uid.
 APT_AS_ROOT = 'APT::Sandbox::User "root";'
 
+_PACKAGES = f"{HOST_MOUNT}/packages-"
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _CA_VARIABLES = (
     "SSL_CERT_FILE",
@@ -52,8 +54,8 @@ _OTHER_INDEXES = (
     "RUSTUP_DIST_SERVER",
     "HF_ENDPOINT",
 )
+_PIP_ADDRESS = re.compile(r"(?i)PIP_((EXTRA.)?INDEX.URL|FIND.LINKS|PROXY)")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
-_URL = re.compile(r"[a-z][a-z0-9+]*://[^\s\"',;|]+")
 _USER_INFO = re.compile(r"(?<=://)[^/\s@]+@")
 
 
@@ -61,25 +63,36 @@ _USER_INFO = re.compile(r"(?<=://)[^/\s@]+@")
 class HostNetwork:
     env: Mapping[str, str]  # goes under the image's own variables
     mounts: tuple[Mount, ...]
-    addresses: tuple[str, ...] = ()  # URLs of the proxies and indexes
+    addresses: tuple[Address, ...] = ()  # of the proxies and indexes
 
     @property
     def credentials(self) -> tuple[str, ...]:
-        """Each `user:password@` of the addresses."""
-        return tuple(sorted({found for url in self.addresses for found in _USER_INFO.findall(url)}))
+        """Each `user:password@` and each token of the addresses."""
+        return tuple(sorted({text for address in self.addresses for text in address.credentials}))
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """Texts that show that a file names one of this site's own proxies or indexes."""
+        folders = {mount.target for mount in self.mounts if mount.target.startswith(_PACKAGES)}
+        return tuple(sorted(folders.union(*(address.marks for address in self.addresses))))
 
     def scrub(self, text: str) -> str:
-        """`text` without the passwords and the names of this site's proxies and indexes."""
-        for credential in self.credentials:
-            password = credential.removesuffix("@").partition(":")[2] or credential.removesuffix("@")
-            text = text.replace(credential, "")
-            for spelling in {password, urllib.parse.unquote(password)} if len(password) >= 6 else ():
-                text = text.replace(spelling, "***")
+        """`text` without the secrets, the paths and the names of this site's proxies and indexes."""
+        names: dict[str, str] = {}
+        secrets: set[str] = set()
+        for it in self.addresses:
+            if it.login:
+                text = text.replace(f"{it.login}@{it.host}", it.host)
+            names |= dict.fromkeys(it.prefixes, "<site address>")
+            names |= dict.fromkeys({it.host, it.hostname} - {"", "127.0.0.1", "localhost"}, "<site host>")
+            password = it.password or (it.login if len(it.login) >= 12 else "")
+            secrets |= {password, urllib.parse.unquote(password)} if len(password) >= 6 else set()
+            secrets |= it.credentials | it.identifiers
         text = _USER_INFO.sub("", text)
-        hosts = {re.split(r"/", _USER_INFO.sub("", url).partition("://")[2])[0] for url in self.addresses}
-        hosts |= {host.rpartition(":")[0] for host in hosts} - {"127.0.0.1", "localhost"}
-        for host in sorted(filter(None, hosts), key=len, reverse=True):
-            text = re.sub(rf"(?<![\w.-]){re.escape(host)}(?![\w-])", "<site host>", text)
+        for name in sorted(names, key=len, reverse=True):
+            text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", names[name], text)
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
         return text
 
 
@@ -106,8 +119,15 @@ def host_network(folder: Path) -> HostNetwork:
     env["APT_CONFIG"] = f"{HOST_MOUNT}/settings/apt.conf"
 
     bare = [f"http://{url}" for name, url in proxies().items() if name != "no_proxy" and "://" not in url]
-    addresses = [url for text in (*env.values(), *apt, *bare) for url in _URL.findall(text)]
-    return HostNetwork(env, tuple(mounts), tuple(sorted(set(addresses))))
+    addresses = [address for text in (*env.values(), *apt, *bare) for address in addresses_in(text)]
+    return HostNetwork(env, tuple(mounts), tuple(dict.fromkeys(addresses)))
+
+
+def names_addresses(variable: str) -> bool:
+    """Whether a variable of this name gives a build its proxy or a package index."""
+    return (
+        variable.lower() in _PROXIES or variable in _OTHER_INDEXES or bool(_PIP_ADDRESS.fullmatch(variable))
+    )
 
 
 def proxies() -> dict[str, str]:
@@ -116,14 +136,18 @@ def proxies() -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
+def pip_files(environ: Mapping[str, str]) -> list[Path]:
+    """Where pip looks for its settings. A later file wins."""
+    home = Path(environ.get("HOME") or os.path.expanduser("~"))
+    paths = [Path(it, "pip/pip.conf") for it in environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
+    paths += [Path("/etc/pip.conf"), home / ".pip/pip.conf"]
+    paths.append(Path(environ.get("XDG_CONFIG_HOME") or home / ".config", "pip/pip.conf"))
+    return [*paths, Path(chosen)] if (chosen := environ.get("PIP_CONFIG_FILE")) else paths
+
+
 def pip_settings() -> dict[str, str]:
     """What pip would use on the host: its files in their order, then its variables."""
-    home = Path(os.path.expanduser("~"))
-    paths = [Path(it, "pip/pip.conf") for it in os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
-    paths += [Path("/etc/pip.conf"), home / ".pip/pip.conf"]
-    paths.append(Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "pip/pip.conf"))
-    if chosen := os.environ.get("PIP_CONFIG_FILE"):
-        paths = [] if chosen == os.devnull else [*paths, Path(chosen)]
+    paths = [] if os.environ.get("PIP_CONFIG_FILE") == os.devnull else pip_files(os.environ)
     found: dict[str, str] = {}
     for path in paths:
         parser = configparser.RawConfigParser(strict=False)
@@ -148,7 +172,7 @@ def _index_variables(pip: Mapping[str, str], mounts: list[Mount]) -> dict[str, s
         folder = Path(urllib.parse.unquote(place.removeprefix("file://")))
         if not (folder.is_absolute() and os.path.isdir(folder)):
             return ""
-        mounts.append(Mount(folder, f"{HOST_MOUNT}/packages-{len(mounts)}"))
+        mounts.append(Mount(folder, f"{_PACKAGES}{len(mounts)}"))
         return f"file://{mounts[-1].target}"
 
     extra = [url for url in pip.get("extra-index-url", "").split() if url.startswith("http")]

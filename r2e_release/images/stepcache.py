@@ -6,6 +6,7 @@ under that token: two builds that race can never mix one's first step with the o
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release.images.once import turn_at
-from r2e_release.images.rootfs.changes import Snapshot, append_changes, take_snapshot
+from r2e_release.images.rootfs.changes import Snapshot, append_changes, changed_files, survey, take_snapshot
 from r2e_release.images.rootfs.paths import FileProblem
+from r2e_release.images.rootfs.searching import search
 from r2e_release.images.rootfs.unpacking import unpack
 from r2e_release.images.rootfs.worker import Worker
 from r2e_release.runtime.errors import InfrastructureError
@@ -28,6 +30,7 @@ FORMAT_VERSION = 1
 class StepResult:
     token: str
     log: str
+    marked: Sequence[str] = ()  # the changed files that hold one of the marks
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class StepCache:
     store: Path
     worker: Worker
     forbidden: Sequence[bytes]  # no stored file may hold one of these
+    marks: Sequence[bytes]
 
     def apply(self, key: str, root: Path, work: Callable[[], str], caches: Mapping[str, Path]) -> StepResult:
         """Change `root` as the step did before, or else by `work`, which returns its log.
@@ -49,19 +53,29 @@ class StepCache:
                 return result
             before = {folder: self.worker.call(take_snapshot, folder) for folder in (root, *caches.values())}
             result = StepResult(os.urandom(16).hex(), work())
-            targets = {self._path(key_of(result.token, name)): folder for name, folder in caches.items()}
-            for target, folder in {**targets, path: root}.items():
-                self.worker.call(_save, target, result, folder, before[folder], self.forbidden)
-            return result
+            for name, folder in caches.items():
+                target = self._path(key_of(result.token, name))
+                self.worker.call(_save, target, result, folder, before[folder], self.forbidden, ())
+            return self.worker.call(_save, path, result, root, before[root], self.forbidden, self.marks)
 
     def _path(self, key: str) -> Path:
         return self.store / "steps" / f"{key[:32]}.v{FORMAT_VERSION}"
 
 
-def _save(path: Path, result: StepResult, root: Path, before: Snapshot, forbidden: Sequence[bytes]) -> None:
+def _save(
+    path: Path,
+    result: StepResult,
+    root: Path,
+    before: Snapshot,
+    forbidden: Sequence[bytes],
+    marks: Sequence[bytes],
+) -> StepResult:
+    now = survey(root)
+    result = dataclasses.replace(result, marked=search(root, changed_files(before, now), forbidden, marks))
     with publishing(path) as private:
         private.write_text(json.dumps(dump(result)) + "\n")
-        append_changes(root, before, private, forbidden)
+        append_changes(root, before, now, private)
+    return result
 
 
 def _replay(path: Path, root: Path) -> StepResult | None:

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from r2e_release.images.addresses import addresses_in
+from r2e_release.images.hostnetwork import names_addresses, pip_files
 from r2e_release.release.masking import URL_PASSWORD
 from r2e_release.runtime.text import decode
 
@@ -45,6 +47,15 @@ def _in_environment(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         if _SECRET_NAME.search(name) and not (value.startswith("/") and os.path.exists(value)):
             yield value.strip(), f"${name}"
         yield from ((secret, f"the URL in ${name}") for secret in _in_urls(value))
+        if names_addresses(name):
+            url = value if "://" in value else f"http://{value}"
+            yield from ((secret, f"the URL in ${name}") for secret in _in_addresses(url))
+
+
+def _in_addresses(text: str) -> Iterator[str]:
+    """Only for proxies and indexes: the path of another URL often holds an id that is no secret."""
+    for address in addresses_in(text):
+        yield from (address.password, unquote(address.password), *address.tokens)
 
 
 def _in_urls(text: str) -> Iterator[str]:
@@ -72,8 +83,7 @@ def _files(environ: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
         ],
         "git credentials": [home / ".git-credentials", config / "git/credentials", home / ".gitconfig"],
         "package index login": [
-            place("PIP_CONFIG_FILE", config / "pip/pip.conf"),
-            home / ".pip/pip.conf",
+            *pip_files(environ),
             config / "uv/uv.toml",
             home / ".pypirc",
             home / ".npmrc",
@@ -92,6 +102,8 @@ def _in_file(label: str, text: str) -> Iterator[str]:
         yield from _in_registry_logins(json.loads(text))
     else:
         yield from (*_in_urls(text), *_ASSIGNMENT.findall(text))
+        if label == "package index login":
+            yield from _in_addresses(re.sub(r"(?m)^\s*[#;].*", "", text))
 
 
 def _in_registry_logins(document: Any) -> Iterator[str]:

@@ -230,11 +230,20 @@ def test_the_hosts_proxy_is_used_and_leaves_no_trace(built, serve, monkeypatch, 
 
     result, files = built(f"RUN wget -q -O /got {target}/x && env && cat /proc/mounts /proc/self/mountinfo")
     assert (files["got"], asked) == ("by proxy", [f"{target}/x"])
-    assert "PIP_INDEX_URL=http://<site host>/simple" in result.log
+    assert "PIP_INDEX_URL=http://<site address>" in result.log
     for secret in ("hunter2", "site.invalid", proxy[7:], str(site.scratch), str(store), sys.prefix):
         assert secret not in result.log + str(result.image)
+    assert not result.warnings
     assert list(result.image.env) == ["PATH"] and not [path for path in files if "r2e-host" in path]
 
     with pytest.raises(TaskError, match=r"wrote a credential .* to /leak") as caught:
         built("RUN env > /leak")
     assert "hunter2" not in caught.value.log
+
+
+def test_a_step_that_writes_the_sites_address_is_named_also_when_replayed(built, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "http://index.site.invalid/simple")
+    text = "RUN --mount=type=cache,target=/c env > /kept && env > /c/gone && echo other > /other"
+    warning = "environment/Dockerfile:2: wrote the address of this site's proxy or package index to '/kept'"
+    for result, _ in (built(text), built(text)):
+        assert result.warnings == (warning,) and f"warning: {warning}" in result.log

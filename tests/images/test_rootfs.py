@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devkit.dockerfiles import link, read_tree, tar_of
-from r2e_release.images.rootfs.changes import append_changes, take_snapshot
+from r2e_release.images.rootfs.changes import append_changes, survey, take_snapshot
 from r2e_release.images.rootfs.copying import CopyRules, copy
 from r2e_release.images.rootfs.modes import change_mode
 from r2e_release.images.rootfs.paths import FileProblem
@@ -158,7 +158,7 @@ def test_replayed_changes_give_the_same_tree(first, second):
         shutil.copytree(edited, replayed, symlinks=True)
         before = take_snapshot(edited)
         edit(edited, second)
-        append_changes(edited, before, layer, ())
+        append_changes(edited, before, survey(edited), layer)
         unpack_file(layer, replayed, whiteouts=True)
         assert read_tree(replayed) == read_tree(edited)
 

@@ -6,9 +6,8 @@ import os
 import stat
 import tarfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO
 
 from r2e_release.images.rootfs.paths import FileProblem
 from r2e_release.images.rootfs.unpacking import WHITEOUT, zstd
@@ -46,14 +45,30 @@ def take_snapshot(root: Path) -> Snapshot:
     return snapshot
 
 
-def append_changes(root: Path, before: Snapshot, target: Path, forbidden: Sequence[bytes]) -> None:
-    """Append a layer of what differs from `before` to `target`. No file may hold `forbidden` text."""
+def survey(root: Path) -> dict[str, os.stat_result]:
+    """The tree as a step left it."""
     now = {}
     for path, status in walk(root):
         if stat.S_IFMT(status.st_mode) in _TYPES:
             now[path] = status
         else:
             os.unlink(f"{root}/{path}")  # a socket: no layer can hold it, so no image may
+    return now
+
+
+def changed_files(before: Snapshot, now: Mapping[str, os.stat_result]) -> list[str]:
+    """One name of each regular file that is new or changed."""
+    return list({it.st_ino: path for path, it in _changed(before, now) if stat.S_ISREG(it.st_mode)}.values())
+
+
+def _changed(before: Snapshot, now: Mapping[str, os.stat_result]) -> list[tuple[str, os.stat_result]]:
+    return sorted(
+        (path, it) for path, it in now.items() if before.get(path) != (it.st_mode, it.st_ino, it.st_ctime_ns)
+    )
+
+
+def append_changes(root: Path, before: Snapshot, now: Mapping[str, os.stat_result], target: Path) -> None:
+    """Append a layer of what differs from `before` to `target`."""
     with (
         target.open("ab") as stream,
         zstd.ZstdFile(stream, "w", options={zstd.CompressionParameter.checksum_flag: 1}) as compressed,
@@ -64,18 +79,12 @@ def append_changes(root: Path, before: Snapshot, target: Path, forbidden: Sequen
             if not parent or (parent in now and stat.S_ISDIR(now[parent].st_mode)):
                 archive.addfile(tarfile.TarInfo(f"{parent}{slash}{WHITEOUT}{name}"))
         linked: dict[int, str] = {}
-        for path, status in sorted(now.items()):
-            if before.get(path) != (status.st_mode, status.st_ino, status.st_ctime_ns):
-                _add(archive, root, path, status, linked, forbidden)
+        for path, status in _changed(before, now):
+            _add(archive, root, path, status, linked)
 
 
 def _add(
-    archive: tarfile.TarFile,
-    root: Path,
-    path: str,
-    status: os.stat_result,
-    linked: dict[int, str],
-    forbidden: Sequence[bytes],
+    archive: tarfile.TarFile, root: Path, path: str, status: os.stat_result, linked: dict[int, str]
 ) -> None:
     if path.rpartition("/")[2].startswith(WHITEOUT):
         raise FileProblem(f"/{path}: no image can hold a name that starts with {WHITEOUT}")
@@ -91,16 +100,4 @@ def _add(
         return
     member.size = status.st_size
     with open(f"{root}/{path}", "rb") as stream:
-        if forbidden and _holds(stream, forbidden):
-            raise FileProblem(f"it wrote a credential of this machine's proxy or package index to /{path}")
-        stream.seek(0)
         archive.addfile(member, stream)
-
-
-def _holds(stream: IO[bytes], texts: Sequence[bytes]) -> bool:
-    overlap, window = max(map(len, texts)), b""
-    while chunk := stream.read(1 << 20):
-        window = window[-overlap:] + chunk
-        if any(text in window for text in texts):
-            return True
-    return False
