@@ -1,17 +1,20 @@
 """The submitter's decisions, against a scripted queue. The real Slurm is in tests/end_to_end."""
 
+import itertools
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
 from r2e_release.pipeline.executor import Job
 from r2e_release.pipeline.progress import Progress
-from r2e_release.pipeline.slurm import client, executor
+from r2e_release.pipeline.slurm import client, executor, worker
 from r2e_release.pipeline.slurm.options import SlurmOptions
-from r2e_release.pipeline.slurm.shards import Ended, Shard
+from r2e_release.pipeline.slurm.shards import Ended, Request, Shard
 from r2e_release.pipeline.work import WorkFolder
 from r2e_release.runtime.errors import InfrastructureError, InputError
+from r2e_release.runtime.files import write_json
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 
@@ -38,6 +41,7 @@ class Queue:
     def __init__(self, work):
         self.work, self.limit, self.pace, self.lag = work, 1000, 1, 0
         self.tasks, self.shares, self.late = {}, [], []
+        self.ended, self.reports_lag, self.cut_short = {}, False, "TIMEOUT"
 
     def submit(self, script, name, tasks):
         if len(self.tasks) + tasks > self.limit:
@@ -49,16 +53,26 @@ class Queue:
 
     def queued(self, prefix):
         listed = {place: ("1", "RUNNING") for place in self.tasks if place[0].startswith(prefix)}
-        for shard in filter(None, map(self.tasks.pop, listed)):
-            for key in shard.keys() if self.pace else ():
-                self.late.append([self.lag, key, self.jobs[key].steps_done(self.work) + self.pace])
-                if self.late[-1][2] >= self.jobs[key].steps:
-                    shard.report(Ended(key, key, "done"))
+        for place in listed:
+            shard, finished = self.tasks.pop(place), 0
+            keys = shard.keys()
+            for key in keys if self.pace else ():
+                steps = self.jobs[key].steps_done(self.work) + self.pace
+                self.late.append([self.lag, partial(self.work.save_result, "steps", key, steps)])
+                if steps >= self.jobs[key].steps:
+                    finished += 1
+                    self.late.append(
+                        [self.lag * self.reports_lag, partial(shard.report, Ended(key, key, "done"))]
+                    )
+            self.ended[place] = "COMPLETED" if finished == len(keys) else self.cut_short
         for write in self.late:
             if write[0] == 0:
-                self.work.save_result("steps", *write[1:])
+                write[1]()
             write[0] -= 1
         return listed
+
+    def endings(self, prefix):
+        return self.ended
 
     def run(self, jobs, max_queued=4):
         self.jobs = {job.key: job for job in jobs}
@@ -70,16 +84,17 @@ class Queue:
 def queue(tmp_path, monkeypatch):
     queue = Queue(WorkFolder.create(tmp_path))
     monkeypatch.setattr(executor, "_POLL_SECONDS", (0, 0))
-    for name in ("submit", "queued"):
+    for name in ("submit", "queued", "endings"):
         monkeypatch.setattr(client, name, getattr(queue, name))
     for name in ("require_slurm", "max_array_size", "cancel"):
         monkeypatch.setattr(client, name, lambda *_: 1000)
     return queue
 
 
-def test_a_time_limit_need_only_hold_one_step(queue):
+def test_a_time_limit_need_only_hold_one_step(queue, monkeypatch):
     assert queue.run([Steps("long", 8)]) == ["long"]
     queue.pace = 0
+    monkeypatch.setattr(executor, "_VISIBLE_SECONDS", 0.05)
     with pytest.raises(InfrastructureError, match="get nothing done"):
         queue.run([Steps("stuck")])
 
@@ -105,10 +120,51 @@ def test_the_last_free_place_in_the_queue_does_not_get_all_the_work(queue, monke
     assert max(queue.shares) == 10
 
 
-def test_a_result_that_the_shared_filesystem_shows_late_is_waited_for(queue):
-    queue.lag = 20
+@pytest.mark.parametrize(("reports_lag", "remembered"), [(False, True), (True, True), (True, False)])
+def test_a_result_that_the_shared_filesystem_shows_late_is_waited_for(
+    queue, monkeypatch, reports_lag, remembered
+):
+    queue.lag, queue.reports_lag = 20, reports_lag
+    if not remembered:
+        monkeypatch.setattr(client, "endings", lambda _: {})
     assert queue.run([Steps("a")]) == ["a"]
     assert queue.shares == [1]
+
+
+def test_cancelled_work_goes_on_at_once_and_its_late_steps_are_no_fault(queue):
+    queue.lag, queue.cut_short, early = 50, "CANCELLED", []
+
+    def submit(*arguments):
+        early.append(queue.work.result("steps", "a", int) is None)
+        return Queue.submit(queue, *arguments)
+
+    client.submit = submit  # the fixture restores it
+    assert queue.run([Steps("a", 2)]) == ["a"]
+    assert early[:4] == [True, True, True, False]
+
+
+def test_an_array_task_that_was_cancelled_while_waiting_is_not_waited_for(queue, monkeypatch):
+    looks = itertools.count()
+
+    def queued(prefix):
+        assert next(looks) < 20
+        if len(queue.shares) > 1:
+            return queue.queued(prefix)
+        waiting, queue.tasks = dict.fromkeys(queue.tasks, ("1", "Priority")), {}
+        return waiting
+
+    monkeypatch.setattr(client, "queued", queued)
+    assert queue.run([Steps("a")]) == ["a"]
+
+
+def test_a_worker_reports_the_jobs_that_it_skips(tmp_path, monkeypatch):
+    work = WorkFolder.create(tmp_path / "work")
+    work.save_result("steps", "a", 1)
+    shard = Shard(work.slurm / "1", 0)
+    write_json(shard.folder / "request.json", Request(0, True, 1, tmp_path))
+    monkeypatch.setattr(Shard, "jobs", lambda _: [Steps("a")])
+    assert worker.work_on(shard) == 0
+    assert [(ended.key, ended.fault) for ended in shard.ended()] == [("a", None)]
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,19 @@ def submit(script: Path, name: str, tasks: int) -> str:
 
 def queued(prefix: str) -> dict[tuple[str, int], tuple[str, str]]:
     """This user's waiting and running array tasks by (job name, index), as (id, state or reason)."""
+    return _listed(prefix)
+
+
+def endings(prefix: str) -> dict[tuple[str, int], str]:
+    """Their states, with those that have ended, which the controller keeps for some minutes (MinJobAge)."""
+    return {place: state for place, (_, state) in _listed(prefix, "--states=all").items()}
+
+
+def _listed(prefix: str, *options: str) -> dict[tuple[str, int], tuple[str, str]]:
     command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i|%K|%T|%r|%j"]
-    lines = run(command, env=_environment(), timeout=_TIMEOUT_SECONDS).stdout.decode(errors="replace")
+    lines = run([*command, *options], env=_environment(), timeout=_TIMEOUT_SECONDS).stdout.decode(
+        errors="replace"
+    )
     found = {}
     for fields in (line.strip().split("|", 4) for line in lines.splitlines()):
         if len(fields) == 5 and fields[4].startswith(prefix):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -45,6 +46,8 @@ class _Watched:
     fruitful: bool = False
     unseen: list[str] = field(default_factory=list)  # reported as finished, with no result to be seen yet
     left: float | None = None  # when it was first missed in the queue
+    waiting: bool = False  # when it was last seen in the queue
+    ending: str | None = None  # its last state, where that is known
 
 
 @dataclass
@@ -76,6 +79,7 @@ class SlurmExecutor(Executor):
         client.require_slurm()
         self._options, self._parallel, self._scratch = options, parallel, scratch
         self._prefix = name_prefix(work)
+        self._most_rounds = max(_FRUITLESS_ROUNDS, retries + 1)
 
     def execute(self, stage: str, jobs: Sequence[Job[Any]], give_up: bool) -> dict[str, str]:
         request = Request(self.retries, give_up, self._parallel, self._scratch)
@@ -104,7 +108,9 @@ class SlurmExecutor(Executor):
         for shard in shards:
             if self._place(shard) in queue:
                 # Its faults so far are tried again: with no submitter, there was no relay either.
-                run.watched[shard] = _Watched(shard.keys(), len(shard.ended()))
+                ended = shard.ended()
+                unseen = [report.key for report in ended if not report.fault]
+                run.watched[shard] = _Watched(shard.keys(), len(ended), unseen=unseen)
             else:
                 shard.retire()
         if any(key in run.open for watched in run.watched.values() for key in watched.keys):
@@ -133,6 +139,7 @@ class SlurmExecutor(Executor):
                 time.sleep(min(max((time.monotonic() - started) / 10, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
 
     def _collect(self, run: _Run, queue: dict[tuple[str, int], tuple[str, str]]) -> None:
+        endings = functools.cache(client.endings)
         for shard, watched in list(run.watched.items()):
             for ended in shard.ended(watched.reports):
                 watched.reports += 1
@@ -149,17 +156,40 @@ class SlurmExecutor(Executor):
             watched.fruitful |= self._close_finished(run, watched.unseen)
             _, state = queue.get(self._place(shard), (None, None))
             if state is None:
-                watched.left = watched.left or time.monotonic()
-                if not watched.unseen or time.monotonic() - watched.left > _VISIBLE_SECONDS:
+                if watched.left is None:
+                    # The controller keeps no record of an array task that was cancelled before its start.
+                    unrecorded = "CANCELLED" if watched.waiting else None
+                    watched.ending = endings(self._prefix).get(self._place(shard), unrecorded)
+                    watched.left = time.monotonic()
+                watched.fruitful |= self._close_finished(run, watched.keys)
+                waited = time.monotonic() - watched.left > _VISIBLE_SECONDS
+                if waited or not self._may_show_more(run, shard, watched):
                     self._settle(run, shard, watched)
-            elif any(
+                continue
+            watched.waiting = state not in ("RUNNING", "COMPLETING")
+            if any(
                 word in state.lower() for word in ("limit", "invalid", "held", "partition", "bad", "down")
             ):
                 self._say_once(run, f"Slurm keeps a job waiting, for the reason {state}")
 
+    def _may_show_more(self, run: _Run, shard: Shard, watched: _Watched) -> bool:
+        """Whether to wait for the files of an ended array task. Its reports can be as late as its results."""
+        lost = [key for key in watched.keys if key in run.open]
+        if not lost or (run.faults and run.request.give_up):
+            return False
+        if any(key in run.open for key in watched.unseen):
+            return True
+        if watched.ending in ("COMPLETED", None):  # a worker that gets to its end reports every job
+            return watched.reports < len(watched.keys)
+        if watched.fruitful or (watched.ending == "FAILED" and shard.logs()):
+            return False
+        # It was cut short, so its work goes on at once, unless that would end in a lasting fault.
+        last_round = any(run.fruitless[key] + 1 >= self._most_rounds for key in lost)
+        return last_round and all(run.open[key].steps_done(self.work) <= run.steps[key] for key in lost)
+
     def _settle(self, run: _Run, shard: Shard, watched: _Watched) -> None:
         """An array task has left the queue. What it did not finish is free to be submitted again."""
-        fruitful = self._close_finished(run, watched.keys) or watched.fruitful
+        fruitful = watched.fruitful
         lost = [key for key in watched.keys if key in run.open]
         if lost:
             self.progress.note(f"an array task ended with {len(lost)} jobs unfinished; {shard.log_tail()}")
@@ -168,7 +198,7 @@ class SlurmExecutor(Executor):
                 run.steps[key], fruitful = steps, True
         for key in lost:
             run.fruitless[key] = 0 if fruitful else run.fruitless[key] + 1
-            if run.fruitless[key] >= max(_FRUITLESS_ROUNDS, self.retries + 1):
+            if run.fruitless[key] >= self._most_rounds:
                 fault = f"its array tasks get nothing done (is slurm.time enough?); {shard.log_tail()}"
                 self._close(run, key, "fault of the machine", fault)
         del run.watched[shard]

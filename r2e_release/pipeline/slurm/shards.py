@@ -82,9 +82,12 @@ class Shard:
                 found.append(records.load(Ended, json.loads(line)))
         return found
 
-    def log_tail(self) -> str:
+    def logs(self) -> list[Path]:
         # Outside an array, Slurm writes this number for the index.
-        logs = [*self.folder.glob(f"*_{self.index}.log"), *self.folder.glob("*_4294967294.log")]
+        return [*self.folder.glob(f"*_{self.index}.log"), *self.folder.glob("*_4294967294.log")]
+
+    def log_tail(self) -> str:
+        logs = self.logs()
         if not logs:
             return "it wrote no log, so it never started or cannot see the work folder"
         return "its log ends: " + " | ".join(logs[0].read_text(errors="replace").strip().splitlines()[-4:])

@@ -38,9 +38,13 @@ def work_on(shard: Shard) -> int:
     node = Node(work, request.scratch, request.parallel)
     try:
         log.info("%d jobs, %d at a time", len(jobs), node.parallel)
-        run_jobs(
-            node, [job for job in jobs if job.result(work) is None], request.retries, request.give_up, ended
-        )
+        missing = []
+        for job in jobs:
+            if job.result(work) is None:
+                missing.append(job)
+            else:  # the submitter may not see that yet
+                ended(job, "finished earlier", None)
+        run_jobs(node, missing, request.retries, request.give_up, ended)
     except ReleaseError as error:
         log.error("%s", error)
         shard.report(Ended("", os.uname().nodename, "", str(error), error.exit_status))
