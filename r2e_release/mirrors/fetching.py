@@ -22,8 +22,8 @@ def fetch_commits(
 ) -> dict[str, TaskError]:
     """Add `commits` and their submodules to the repository's mirror. Returns those that cannot be had.
 
-    Only missing commits cost a round trip. Where the remote cannot be reached, its earlier answer
-    that a commit is unavailable stands, so that a work folder can be finished offline.
+    Only missing commits cost a round trip. Where the remote cannot be reached or the clone is not here,
+    its earlier answer that a commit is unavailable stands, so that a work folder can be finished offline.
     """
     try:
         mirror = mirror_path(store, repository)
@@ -74,7 +74,7 @@ def _fetch_or_recall(
     earlier: dict[str, str] = files.read_json(memory) if memory.exists() else {}
     try:
         why = _fetch(store, repository, commits, options)
-    except remotes.UnreachableError:
+    except (remotes.UnreachableError, remotes.NoCloneError):
         if not commits <= earlier.keys():
             raise
         return {commit: earlier[commit] for commit in commits}

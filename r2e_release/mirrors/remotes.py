@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release.mirrors.repository import GitError, Repository
-from r2e_release.runtime.errors import InfrastructureError
+from r2e_release.runtime.errors import InfrastructureError, InputError
 from r2e_release.tasks.commands import github_name
 
 CONFIGURED = "its entry in mirrors.remotes"
@@ -28,6 +28,10 @@ _LOCAL_UPLOAD_PACK = "--upload-pack=git -c safe.directory='*' upload-pack"
 
 class UnreachableError(InfrastructureError):
     """A remote gave no answer that says anything about a commit."""
+
+
+class NoCloneError(InputError):
+    """A path in `mirrors.remotes` holds no repository, which says nothing about a commit either."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,11 @@ def fetch(into: Repository, remote: Remote, commits: Collection[str], history: s
             _fetch_by_id(into, remote, wanted[start : start + _COMMITS_PER_FETCH], history)
     except GitError as error:
         if _NO_SUCH_REPOSITORY.search(error.words):
+            if remote.folder and remote.label == CONFIGURED:
+                raise NoCloneError(
+                    f"mirrors.remotes: there is no readable git repository at {remote.folder}",
+                    hint="Correct that entry. A relative path starts at the configuration's folder.",
+                ) from error
             return dict.fromkeys(commits, f"there is no readable repository at {remote.label}")
         raise UnreachableError(
             f"cannot fetch from {remote.label}: {error.words}",

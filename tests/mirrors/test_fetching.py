@@ -260,3 +260,14 @@ def test_an_unpacked_mirror_serves_as_a_store_and_as_a_remote_submodules_and_all
     options = from_url(str(tmp_path / "mirrors/acme/lib.git"), history)
     assert fetch_commits(tmp_path / "again", "acme/lib", pins["acme/lib"], options) == {}
     assert stored_commits(tmp_path / "again") == stored_commits(tmp_path / "store")
+
+
+def test_a_mistyped_clone_of_a_submodule_is_an_error_of_the_configuration(tmp_path):
+    change = {
+        ".gitmodules": '[submodule "s"]\npath = s\nurl = https://github.com/o/s\n',
+        "s": gitlink(MISSING),
+    }
+    commits = make_repository(tmp_path / "lib", [change])
+    options = MirrorOptions(remotes={"acme/lib": str(tmp_path / "lib"), "o/s": str(tmp_path / "typo")})
+    with pytest.raises(InputError, match="typo"):
+        fetch_commits(tmp_path / "store", "acme/lib", commits, options)

@@ -127,6 +127,8 @@ def _mirror(build: Build, tasks: list[TaskInfo]) -> dict[str, Failure]:
     for commit, error in unavailable.items():
         missing[commit] = Failure.of(error)
         work.save_result("failures", keys[commit], missing[commit])
+    if missing and clone and not clone.exists():
+        build.progress.note(f"{repository}: {clone} is not here, so its missing commits stay missing")
     failures = {}
     for task in tasks:
         if task.base_commit in missing:
