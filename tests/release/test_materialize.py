@@ -224,3 +224,12 @@ def test_a_full_disk_is_the_machines_fault_and_leaves_no_usable_half(script, rel
     done = script(release, "--runtime-root", tmp_path / "r", prefix=prefix, status=3)
     assert "No space left" in done.stderr and "Free some space" in done.stderr
     assert "datasets" in done.stdout and "env.sh" not in done.stdout
+
+
+def test_a_runtime_folder_of_a_newer_format_is_neither_opened_nor_overwritten(release, tmp_path):
+    (tmp_path / "r2e-release-runtime.json").write_text('{"format_version": 99}')
+    before = snapshot(tmp_path)
+    for use in (RuntimeFolder.open, lambda root: materialize(release, root)):
+        with pytest.raises(InputError, match="format version 99"):
+            use(tmp_path)
+    assert snapshot(tmp_path) == before

@@ -33,7 +33,13 @@ from r2e_release.runtime.release import clients, layout
 from r2e_release.runtime.release.checksums import hash_files, is_inside, read_checksums, require_intact
 from r2e_release.runtime.release.folder import ReleaseFolder, is_release, members
 from r2e_release.runtime.release.mirrors import unpack_mirrors
-from r2e_release.runtime.release.runtime_folder import DATASETS, ROUTES, RuntimeFolder, RuntimeState
+from r2e_release.runtime.release.runtime_folder import (
+    DATASETS,
+    ROUTES,
+    RuntimeFolder,
+    RuntimeState,
+    refuse_newer_runtime,
+)
 from r2e_release.runtime.release.trees import copy_file, read_tree, write_tree
 from r2e_release.runtime.taskfiles import TaskFiles
 
@@ -130,6 +136,7 @@ def _check_root(folder: ReleaseFolder, path: Path) -> Path:
         names = {name for name in os.listdir(root) if not name.startswith((PARTIAL_PREFIX, "lost+found"))}
         if names and not (root / layout.RUNTIME_MARKER).exists():
             raise InputError(f"{root} holds other files, such as {min(names)}", hint=hint)
+        refuse_newer_runtime(root)
     return root
 
 

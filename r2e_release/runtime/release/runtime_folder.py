@@ -8,6 +8,7 @@ bin/harbor  lib/r2e_release/
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 from collections.abc import Mapping
@@ -45,6 +46,18 @@ class RuntimeState:
     images: Mapping[str, Image] = field(default_factory=dict)
 
 
+def refuse_newer_runtime(root: Path) -> None:
+    """A missing or damaged marker passes: materializing mends it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        version = read_json(root / layout.RUNTIME_MARKER)["format_version"]
+        if version > RUNTIME_VERSION:
+            raise InputError(
+                f"the runtime folder {root} has format version {version}, "
+                f"and this r2e-release reads up to {RUNTIME_VERSION}",
+                hint="Use it with the release that made it, or materialize into a new folder.",
+            )
+
+
 class RuntimeFolder:
     def __init__(self, root: Path, state: RuntimeState) -> None:
         self.root = root
@@ -55,6 +68,7 @@ class RuntimeFolder:
 
     @classmethod
     def open(cls, path: Path) -> RuntimeFolder:
+        refuse_newer_runtime(path)
         again = f"Run the release's {layout.SCRIPT} with --runtime-root, then source its env.sh."
         try:
             state = load(RuntimeState, read_json(path / layout.RUNTIME_MARKER))
