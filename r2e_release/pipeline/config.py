@@ -14,6 +14,8 @@ from r2e_release.images.options import ImageOptions
 from r2e_release.mirrors.options import MirrorOptions
 from r2e_release.pipeline.located_yaml import Document
 from r2e_release.pipeline.slurm.options import SlurmOptions
+from r2e_release.release.archives import subset_column
+from r2e_release.release.packaging import RESERVED_SUBSETS
 from r2e_release.runtime import records
 from r2e_release.runtime.errors import InputError
 from r2e_release.runtime.idlists import read_ids
@@ -23,8 +25,6 @@ from r2e_release.validation.options import ValidateOptions
 from r2e_release.wheelhouse.options import WheelhouseOptions
 
 MAX_CONFIG_BYTES = 16 << 20
-# A subset becomes manifests/<name>.jsonl, beside these.
-_RESERVED_SUBSETS = ("clean", "source-task-decisions", "task-routing")
 _IMAGE_FILE = re.compile(r"^[./~]|\.(sif|tar|tgz|tar\.\w+)$", re.IGNORECASE)
 _URL = re.compile(r"^[a-z][a-z0-9+.-]*://|^[\w.-]+@[\w.-]+:", re.IGNORECASE)
 
@@ -89,9 +89,9 @@ def _check_select(document: Document) -> None:
         if count > select.get("buffer", count):
             message = f"needs {count} tasks, but the buffer holds {select['buffer']}; raise `buffer`"
             document.complain(("select", key), message)
-    taken = list(_RESERVED_SUBSETS)
+    taken = [subset_column(name) for name in RESERVED_SUBSETS]
     for name in subsets:
-        spelling = name.lower().replace("_", "-")
+        spelling = subset_column(name)
         if spelling in taken:
             document.complain(("select", "subsets", name), "this name is taken; choose another")
         taken.append(spelling)

@@ -35,14 +35,15 @@ from r2e_release.runtime.route import Route
 from r2e_release.tasks.decision import Decision
 
 CLEAN = "clean"
-_RESERVED = ("all", CLEAN, "source-task-decisions", "task-routing")
+#: Names of the manifests beside a subset's, and of the runtime folder's whole dataset.
+RESERVED_SUBSETS = ("all", CLEAN, "source-task-decisions", "task-routing")
 
 Routes = Mapping[str, Sequence[Route]]
 
 
 def check_subset_names(names: Iterable[str]) -> None:
     """A subset's name becomes a file's, a folder's and a column's."""
-    taken = {archives.subset_column(name): name for name in _RESERVED}
+    taken = {archives.subset_column(name): name for name in RESERVED_SUBSETS}
     for name in names:
         column = archives.subset_column(name)
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):

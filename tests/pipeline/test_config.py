@@ -132,6 +132,7 @@ def test_all_problems_come_at_once_with_lines_and_the_nearest_key(load):
         (SMALL + "select: {buffer: 5, minimum: 6}\n", "buffer holds 5"),
         (SMALL + "select: {buffer: 0}\n", "at least 1"),
         (SMALL + "select: {subsets: {clean: 1}}\n", "name is taken"),
+        (SMALL + "select: {subsets: {All: 1}}\n", "name is taken"),
         (SMALL + "select: {subsets: {../x: 1}}\n", "right form"),
         (SMALL + "select: {only: missing.txt}\n", "missing.txt"),
         (SMALL + "images: {architectures: [riscv64]}\n", "aarch64"),
