@@ -56,13 +56,18 @@ def install_apptainer() -> tuple[Path, bool]:
         return find_apptainer(), True
 
 
+def _last_line(error: MachineError) -> str:
+    """A program that fails says last what stopped it."""
+    return error.message.strip().rpartition("\n")[2].strip()
+
+
 def _git() -> Check:
     try:
         with tempfile.TemporaryDirectory() as folder:
             run(["git", "init", "--quiet", "--bare", folder], timeout=60)
         return Check("git", True, run(["git", "--version"]).stdout.decode().strip(), "")
     except MachineError as error:
-        return Check("git", False, error.message, "Put git on PATH; on a cluster, try `module load git`.")
+        return Check("git", False, _last_line(error), "Put git on PATH; on a cluster, try `module load git`.")
 
 
 def _network() -> Check:
@@ -85,7 +90,7 @@ def _slurm() -> Check:
         return Check("slurm", True, f"it answers; an array holds {client.max_array_size()} tasks", "")
     except MachineError as error:
         return Check(
-            "slurm", False, error.message, "Only --executor slurm needs it; run that on a login node."
+            "slurm", False, _last_line(error), "Only --executor slurm needs it; run that on a login node."
         )
 
 
@@ -99,5 +104,5 @@ def _harbor() -> Check:
             run(["harbor", "--version"], env={**os.environ, **quiet}, timeout=120).stdout.decode().strip()
         )
     except MachineError as error:
-        return Check("harbor", False, error.message, fix)
+        return Check("harbor", False, _last_line(error), fix)
     return Check("harbor", True, f"version {version}", "")
