@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from r2e_release.pipeline.building import BuildResult, Execution, run_build
-from r2e_release.pipeline.config import Config, load_config
-from r2e_release.release.reading import Release, open_release
+from r2e_release.pipeline.config import Config
+from r2e_release.pipeline.config import load_config as _load_config
+from r2e_release.pipeline.os_errors import explaining
+from r2e_release.release.reading import Release
+from r2e_release.release.reading import open_release as _open_release
 from r2e_release.runtime.errors import GateError, InputError, MachineError, ReleaseError
 from r2e_release.tasks.decision import Decision
 from r2e_release.tasks.model import Task
@@ -28,7 +31,11 @@ __all__ = [
     "open_release",
 ]
 
+load_config = explaining()(_load_config)
+open_release = explaining()(_open_release)
 
+
+@explaining()
 def build(
     config: Config,
     out: str | os.PathLike[str],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import importlib
 import signal
 from typing import Any
@@ -11,7 +10,8 @@ import click
 
 from r2e_release import __version__
 from r2e_release.cli.output import plain
-from r2e_release.runtime.errors import InputError, MachineError, ReleaseError
+from r2e_release.pipeline.os_errors import explained
+from r2e_release.runtime.errors import ReleaseError
 
 # Here rather than in the commands' docstrings, so that `--help` imports none of them.
 COMMANDS = {
@@ -56,18 +56,9 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except (ReleaseError, OSError) as caught:
-            error = caught if isinstance(caught, ReleaseError) else _explained(caught)
+            error = caught if isinstance(caught, ReleaseError) else explained(caught)
             click.echo(plain(f"error: {error}"), err=True)
             ctx.exit(error.exit_status)
-
-
-def _explained(error: OSError) -> ReleaseError:
-    message = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return MachineError(message, hint="Free some space (see `r2e-release clean`), then run this again.")
-    if error.errno in (errno.EACCES, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST):
-        return InputError(message, hint="Check the path and its permissions.")
-    return MachineError(message)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
