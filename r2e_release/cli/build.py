@@ -8,7 +8,7 @@ from typing import Literal
 import click
 
 from r2e_release.cli.funnel import print_funnel
-from r2e_release.cli.options import FOLDER, PATH, execution_options
+from r2e_release.cli.options import FOLDER, PATH, execution_options, retry_option
 from r2e_release.cli.progress import showing_progress
 from r2e_release.pipeline.building import BuildResult, Execution, run_build
 from r2e_release.pipeline.config import load_config
@@ -33,10 +33,10 @@ from r2e_release.runtime.release import layout
 )
 @execution_options
 @click.option("--locked", is_flag=True, help="Refuse to go on if release.lock.json is missing or stale.")
-@click.option("--update-lock", is_flag=True, help="Resolve branches, tags and versions again.")
 @click.option(
-    "--retry-failed", is_flag=True, help="Try again the commits, bases and images that failed before."
+    "--update-lock", is_flag=True, help="Resolve branches, tags and versions again, and drop unused pins."
 )
+@retry_option
 def build(
     config_path: Path,
     out: Path | None,

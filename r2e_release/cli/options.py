@@ -22,6 +22,12 @@ scratch_option = click.option(
     metavar="DIR",
     help="Node-local folder for sandboxes.  [default: $R2E_RELEASE_SCRATCH, else the temporary folder]",
 )
+retry_option = click.option(
+    "--retry-failed",
+    is_flag=True,
+    help="Try again the commits, bases and images that failed before, "
+    "and the tasks excluded as setup-failed, timeout or flaky.",
+)
 existing_work_option = click.option(
     "--work",
     type=FOLDER,

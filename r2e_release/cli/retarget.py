@@ -7,7 +7,7 @@ from typing import Literal
 import click
 
 from r2e_release.cli.build import print_result
-from r2e_release.cli.options import FOLDER, architecture_option, execution_options, site_option
+from r2e_release.cli.options import FOLDER, architecture_option, execution_options, retry_option, site_option
 from r2e_release.cli.output import print_table
 from r2e_release.cli.progress import showing_progress
 from r2e_release.pipeline.building import Execution, run_build
@@ -33,6 +33,7 @@ def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     "--base", "bases", multiple=True, callback=_pairs, metavar="FROM=BASE", help="As in images.bases."
 )
 @execution_options
+@retry_option
 @site_option
 def retarget(
     release: Path,
@@ -43,6 +44,7 @@ def retarget(
     jobs: int | None,
     executor: Literal["local", "slurm"],
     scratch: Path | None,
+    retry_failed: bool,
     site_path: Path | None,
 ) -> None:
     """Build RELEASE's tasks for another architecture, validate them again, and list those that were lost.
@@ -57,11 +59,18 @@ def retarget(
     )
     if site:
         images = replace(config.images, registry_mirrors=site.images.registry_mirrors)
-        config = replace(config, images=images, slurm=site.slurm)
+        validate = replace(config.validate, on_infrastructure=site.validate.on_infrastructure)
+        config = replace(config, images=images, validate=validate, slurm=site.slurm)
     with showing_progress() as progress:
         execution = Execution(executor, jobs, scratch)
         result = run_build(
-            config, out, work=folder.root, execution=execution, listener=progress, inheritance=inheritance
+            config,
+            out,
+            work=folder.root,
+            execution=execution,
+            retry_failed=retry_failed,
+            listener=progress,
+            inheritance=inheritance,
         )
     lost = [decision for decision in result.decisions if decision.decision != "retained"]
     click.echo(

@@ -50,7 +50,7 @@ def fetch_base(pin: BasePin, options: ImageOptions, store: Path) -> None:
         if not isinstance(origin, Path):
             raise InputError(
                 f"the lock pins {name} to a file with the digest {pin.digest}",
-                hint="Name that file under images.bases, or delete the lock.",
+                hint="Name that file under images.bases, or build with --update-lock.",
             )
         with turn_at(blob_path(store, pin.digest)):
             if missing := missing_layers(pin, store):
@@ -119,6 +119,6 @@ def _blaming(name: str, options: ImageOptions) -> Iterator[None]:
         if replacement:
             raise InputError(
                 f"images.bases: {name}: cannot use {replacement}: {error}",
-                hint="Correct that entry. After replacing a file on purpose, delete the lock.",
+                hint="Correct that entry. After replacing a file on purpose, build with --update-lock.",
             ) from None
         raise TaskError(getattr(error, "reason", "image-build-failed"), f"the base {name}: {error}") from None

@@ -11,6 +11,7 @@ from typing import Literal
 
 from r2e_release.pipeline.config import Config
 from r2e_release.pipeline.executor import Executor, Node
+from r2e_release.pipeline.forgetting import forget_failures, lock_update
 from r2e_release.pipeline.local import LocalExecutor
 from r2e_release.pipeline.locking import Locking, LockMode
 from r2e_release.pipeline.progress import Progress, recording
@@ -23,10 +24,10 @@ from r2e_release.pipeline.stages.package import package
 from r2e_release.pipeline.stages.validate import validate
 from r2e_release.pipeline.stages.wheelhouse import wheelhouse
 from r2e_release.pipeline.state import Build, Inheritance, check_minimum
-from r2e_release.pipeline.work import DEFAULT_NAME, WorkFolder
+from r2e_release.pipeline.work import DEFAULT_NAME, WorkFolder, refuse_newer
 from r2e_release.release.publishing import check_out
 from r2e_release.runtime.errors import InputError
-from r2e_release.runtime.files import remove
+from r2e_release.runtime.release import layout
 from r2e_release.runtime.sandbox.programs import find_apptainer
 from r2e_release.tasks.decision import Decision
 
@@ -79,14 +80,13 @@ def run_build(
     work = work or config.folder / DEFAULT_NAME
     out = _checked_out(out, work, config) if "smoke" in wanted else None
     folder = WorkFolder.create(work)
-    if retry_failed or lock == "update":
-        remove(folder.root / "results" / "failures")
-    if lock == "update":
-        remove(folder.root / "results" / "wheels")
+    if retry_failed:
+        forget_failures(folder)
 
     with (
         recording(folder, listener) as progress,
         executing(execution, folder, progress, config.validate.retries, config.slurm) as executor,
+        lock_update(folder, lock == "update", progress),
     ):
         locking = Locking(config.folder, folder, lock, progress)
         build = Build(config, folder, locking, executor, progress, inheritance)
@@ -100,13 +100,11 @@ def run_build(
             "fetch": lambda: fetch(build),
             "images": lambda: images(build),
             "wheelhouse": lambda: wheelhouse(build),
-            "validate": lambda: validate(build),
+            "validate": lambda: validate(build, retry_failed),
         }
         for name in (name for name in steps if name in wanted or name == "select"):
             steps[name]()
-            # A task that the machine failed may be back in the next build, and want its pins.
-            faulty = any(decision.reason == "infrastructure" for decision in build.decisions)
-            locking.save(complete=name in ("wheelhouse", "validate") and not faulty)
+            locking.save()
             build.save()
             check_minimum(build.decisions, config.select.minimum)
         if "package" in wanted:
@@ -129,4 +127,5 @@ def _checked_out(out: Path | None, work: Path, config: Config) -> Path:
                 hint="Choose another --out.",
             )
     check_out(out)
+    refuse_newer(out / layout.MANIFEST, layout.FORMAT_VERSION)
     return out

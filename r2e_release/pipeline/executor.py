@@ -121,8 +121,8 @@ class Executor(ABC):
             listed = "".join(f"\n  {distinct[key].label}: {fault}" for key, fault in list(faults.items())[:5])
             raise InfrastructureError(
                 f"{stage}: the machine kept failing {len(faults)} of {len(distinct)} jobs:{listed}",
-                hint="Nothing was sealed and finished work is kept. Fix the cause and run the same command, "
-                "or set `validate.on_infrastructure: exclude` to leave such tasks out.",
+                hint="Nothing was sealed and finished work is kept. Fix the cause and run the same command. "
+                "A build leaves such tasks out with `validate.on_infrastructure: exclude`.",
             )
         return [
             InfrastructureError(faults[key]) if result is None else result

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from r2e_release.pipeline.lock import LOCK_NAME, Lock, read_lock
+from r2e_release.pipeline.lock import FORMAT_VERSION, LOCK_NAME, Lock, read_lock
 from r2e_release.pipeline.progress import Progress
-from r2e_release.pipeline.work import WorkFolder
+from r2e_release.pipeline.work import WorkFolder, refuse_newer
 from r2e_release.runtime.errors import GateError
 from r2e_release.runtime.files import write_bytes
 
@@ -22,8 +22,10 @@ class Locking:
         self._paths = (folder / LOCK_NAME, work.root / LOCK_NAME)
         self._progress = progress
         self.mode = mode
+        if mode == "update":  # it replaces a damaged lock, so it does not read one
+            refuse_newer(self._paths[0], FORMAT_VERSION)
         held = None if mode == "update" else read_lock(self._paths[0])
-        if held is None and mode != "update" and (held := read_lock(self._paths[1])):
+        if held is None and mode == "follow" and (held := read_lock(self._paths[1])):
             progress.note(f"taking {LOCK_NAME} from the work folder; --update-lock resolves everything again")
         self._existed = held is not None
         self.held = held or Lock()
@@ -39,18 +41,16 @@ class Locking:
         if self._existed:
             self._progress.note(f"{LOCK_NAME} is stale, and is brought up to date: {why}")
 
-    def save(self, *, complete: bool = False) -> None:
-        """Until every stage has said what it uses, entries that a later one may need are kept."""
+    def save(self) -> None:
+        """Pins that this build did not use are kept: another selection may. An update holds none."""
         held, used = self.held, self.used
-        lock = used
-        if not complete:
-            lock = Lock(
-                source=used.source,
-                bases=held.bases | used.bases,
-                wheels=held.wheels | used.wheels,
-                wheel_sets=held.wheel_sets | used.wheel_sets,
-            )
-        text = lock.text()
+        wheels, sets = held.wheels | used.wheels, held.wheel_sets | used.wheel_sets
+        text = Lock(
+            source=used.source,
+            bases=held.bases | used.bases,
+            wheels=wheels,
+            wheel_sets={name: sets[name] for name in sets.keys() & wheels.values()},
+        ).text()
         for path in self._paths[1:] if self.mode == "frozen" else self._paths:
             if not path.exists() or path.read_bytes() != text:
                 write_bytes(path, text)

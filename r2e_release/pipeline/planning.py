@@ -36,7 +36,9 @@ def prepare_tasks(
 ) -> Iterator[tuple[str, Prepared | Failure]]:
     """Patch each selected task and plan its images, one task at a time."""
     selected = {decision.task_id for decision in decisions if decision.decision == "selected"}
+    unread = set(selected)
     for task_id, files in source.read(selected):
+        unread.discard(task_id)
         try:
             if isinstance(files, TaskError):
                 raise files
@@ -44,6 +46,8 @@ def prepare_tasks(
             yield task_id, Prepared(task, changes, _plan_images(task, config))
         except TaskError as error:
             yield task_id, Failure.of(error)
+    for task_id in sorted(unread):
+        yield task_id, Failure("invalid-task", "it left the source after it was selected")
 
 
 def _plan_images(task: Task, config: Config) -> Plans:

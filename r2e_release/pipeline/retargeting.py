@@ -35,6 +35,7 @@ def retargeted(
         select=SelectOptions(seed=old.select.seed),
         images=replace(old.images, architectures=(architecture,), bases=_bases(release, architecture, bases)),
         mirrors=replace(old.mirrors, remotes=_remotes(release, work)),
+        validate=replace(old.validate, on_infrastructure="stop"),  # the publisher spoke of its own machines
     )
     changes = defaultdict(list)
     for change in release.changes():

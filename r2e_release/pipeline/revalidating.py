@@ -13,7 +13,7 @@ from r2e_release.pipeline.progress import Progress, recording
 from r2e_release.pipeline.shipping import configuration_of
 from r2e_release.pipeline.slurm.options import SlurmOptions
 from r2e_release.pipeline.stages.validate import run_validations
-from r2e_release.pipeline.work import WorkFolder
+from r2e_release.pipeline.work import WorkFolder, refuse_newer
 from r2e_release.release.archives import writing_archive
 from r2e_release.release.evidence import trial_logs
 from r2e_release.release.reading import Release
@@ -59,7 +59,13 @@ def revalidate(
     """An interrupted run goes on from `out/work`. A finished one removes that, so the next is fresh."""
     _check_out(release, out)
     options = configuration_of(release, out).validate
-    options = replace(options, audits=False, exclude_findings=(), attempts=attempts or options.attempts)
+    options = replace(
+        options,
+        audits=False,
+        exclude_findings=(),
+        attempts=attempts or options.attempts,
+        on_infrastructure="stop",  # a fault of this machine is no evidence about a task
+    )
     work = WorkFolder.create(out / _WORK)
     with (
         recording(work, listener) as progress,
@@ -90,6 +96,7 @@ def _check_out(release: Release, out: Path) -> None:
         raise InputError(
             f"{out} holds files that this command did not write", hint="Give --out a new folder."
         )
+    refuse_newer(out / _SUMMARY, FORMAT_VERSION)
 
 
 def _lend_stores(runtime: RuntimeFolder, work: WorkFolder) -> None:

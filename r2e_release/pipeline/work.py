@@ -35,6 +35,13 @@ def check_format(data: Any, what: str, supported: int) -> None:
         )
 
 
+def refuse_newer(path: Path, supported: int) -> None:
+    """Call before replacing a file unread. A missing or damaged one may be replaced."""
+    data = _read_or_none(path)
+    if isinstance(data, dict) and isinstance(data.get("format_version"), int):
+        check_format(data, str(path), supported)
+
+
 @dataclass(frozen=True)
 class WorkFolder:
     root: Path

@@ -11,18 +11,23 @@ from types import SimpleNamespace
 
 import pytest
 
+import r2e_release
 from devkit.builds import COMMAND, Project
 from devkit.dockerfiles import plan
 from devkit.tasks import make_calculator, make_repository, plain_task, write_folder
 from devkit.tiny import repository_task
-from r2e_release.pipeline import jobs
+from r2e_release.pipeline import building, jobs
 from r2e_release.pipeline.building import run_build
 from r2e_release.pipeline.config import load_config
 from r2e_release.pipeline.jobs import Failure, ImageJob
 from r2e_release.pipeline.lock import LOCK_NAME, read_lock
+from r2e_release.pipeline.progress import Progress
 from r2e_release.pipeline.work import WorkFolder
-from r2e_release.runtime.errors import GateError, TaskError
+from r2e_release.runtime.errors import GateError, InputError, TaskError
+from r2e_release.runtime.files import write_json
+from r2e_release.runtime.release import layout
 from r2e_release.runtime.taskfiles import to_tar
+from r2e_release.wheelhouse.record import WheelSet
 
 BASE = "docker.io/library/python:3.11-bookworm"  # the tasks spell it short
 
@@ -68,6 +73,100 @@ def test_a_commit_that_came_later_is_not_missing_once_the_clone_is_left_behind(p
     assert fetched(project)["calc"] is None
     shutil.rmtree(clone)
     assert fetched(project)["calc"] is None
+
+
+def test_a_mistyped_clone_is_named_and_not_remembered_and_a_moved_work_folder_needs_none(project):
+    calculator = make_calculator(project.folder / "clone")
+    tasks = {"calc": repository_task(calculator), "lost": repository_task(calculator, "1" * 40)}
+    write_folder(project.folder / "tasks", tasks)
+    (project.folder / "empty").mkdir()
+    for wrong in ("clnoe", "empty"):
+        project.configure(mirrors={"remotes": {calculator.repository: wrong}})
+        with pytest.raises(InputError, match=f"mirrors.remotes: .*{project.folder / wrong}"):
+            fetched(project)
+    project.configure(mirrors={"remotes": {calculator.repository: "clone"}})
+    expected = {"calc": None, "lost": "commit-unavailable", "plain": None}
+    assert fetched(project) == expected
+    shutil.rmtree(calculator.path)
+    assert fetched(project) == fetched(project, retry_failed=True) == expected
+
+
+class At(Progress):
+    def __init__(self, name, act):
+        self.name, self.act = name, act
+
+    def stage(self, name, *_):
+        if name == self.name:
+            self.act()
+
+
+def test_a_task_that_leaves_the_source_midway_does_not_count(project):
+    write_folder(project.folder / "tasks", {"gone": plain_task()})
+    project.configure(select={"minimum": 2})
+    with pytest.raises(GateError, match="1 invalid-task, such as gone"):
+        fetched(project, listener=At("patch", lambda: shutil.rmtree(project.folder / "tasks" / "gone")))
+
+
+def test_locked_refuses_a_missing_lock_although_the_work_folder_has_a_copy(project):
+    fetched(project)
+    (project.folder / LOCK_NAME).unlink()
+    with pytest.raises(GateError, match="is missing"):
+        fetched(project, lock="frozen")
+
+
+def test_only_an_update_drops_the_pins_of_other_tasks(project, monkeypatch):
+    def wheelhouse(build):
+        build.lock.used.add_wheels({t.task_id: WheelSet(unserved=(t.task_id,)) for t in build.candidates()})
+
+    def pins(**options):
+        run_build(load_config(project.config), None, until="wheelhouse", **options)
+        lock = read_lock(project.folder / LOCK_NAME)
+        return len(lock.bases), len(lock.wheels), len(lock.wheel_sets)
+
+    monkeypatch.setattr(building, "wheelhouse", wheelhouse)
+    for name in ("images", "find_apptainer"):
+        monkeypatch.setattr(building, name, lambda *_: None)
+    write_folder(project.folder / "tasks", {"other": plain_task(dockerfile="FROM debian\n")})
+    project.configure(images={"bases": {BASE: "./base.tar", "debian": "./base.tar"}})
+    assert pins() == (2, 2, 2)
+    project.configure(select={"only": ["plain"]})
+    assert pins() == (2, 2, 2)
+    assert pins(lock="update") == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("stop", "kept"), [(KeyboardInterrupt(), 1), (GateError("too few"), None)])
+def test_an_interrupted_update_goes_on_and_an_ended_one_starts_anew(project, stop, kept):
+    work = WorkFolder.create(project.work)
+    work.save_result("wheels", "old", 1)
+
+    def search_and_stop():
+        work.save_result("wheels", "new", 1)
+        raise stop
+
+    with pytest.raises(type(stop)):
+        fetched(project, lock="update", listener=At("fetch", search_and_stop))
+    fetched(project, lock="update")
+    assert [work.result("wheels", key, int) for key in ("old", "new")] == [None, kept]
+    fetched(project, lock="update")
+    assert work.result("wheels", "new", int) is None
+
+
+def test_a_lock_or_a_release_of_a_newer_format_is_not_overwritten(project):
+    (project.folder / LOCK_NAME).write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="format version 99"):
+        fetched(project, lock="update")
+    (project.folder / LOCK_NAME).write_text("damaged")
+    fetched(project, lock="update")
+    write_json(project.out / layout.MANIFEST, {"format": layout.FORMAT, "format_version": 99})
+    with pytest.raises(InputError, match="format version 99"):
+        run_build(load_config(project.config), project.out)
+
+
+def test_the_api_raises_its_own_error_where_the_command_would_exit(project):
+    with pytest.raises(InputError, match=r"base\.tar"):
+        r2e_release.build(load_config(project.config), project.out, work=project.folder / "base.tar")
+    with pytest.raises(r2e_release.ReleaseError):
+        r2e_release.load_config("x" * 300)
 
 
 def test_a_stop_does_not_wait_for_a_download(project):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from r2e_release.pipeline.executor import Executor
+from r2e_release.pipeline.forgetting import forget_doubtful_trials
 from r2e_release.pipeline.jobs import ValidateJob
 from r2e_release.pipeline.state import Build
 from r2e_release.runtime.route import Route
@@ -28,15 +29,17 @@ def run_validations(executor: Executor, stage: str, jobs: Sequence[ValidateJob])
     return validations
 
 
-def validate(build: Build) -> None:
+def validate(build: Build, retry_failed: bool) -> None:
+    def job(route: Route) -> ValidateJob:
+        wheels = build.entries[route.task.task_id].wheels[route.image.architecture]
+        return ValidateJob(route, build.config.validate, wheels)
+
     def run(stage: str, routes: Sequence[Route]) -> list[Validation]:
-        jobs = [
-            ValidateJob(r, build.config.validate, build.entries[r.task.task_id].wheels[r.image.architecture])
-            for r in routes
-        ]
-        return run_validations(build.executor, stage, jobs)
+        return run_validations(build.executor, stage, [job(route) for route in routes])
 
     routes = [route for task in build.candidates() for route in build.entries[task.task_id].routes.values()]
+    if retry_failed:
+        forget_doubtful_trials(build.work, map(job, routes))
     for warning in run_pilot(routes, lambda sample: run("pilot", sample)):
         build.progress.warn(warning)
     build.validations = run("validate", routes)

@@ -1,0 +1,47 @@
+"""What `--retry-failed` and `--update-lock` take out of the work folder, so that it is done again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from r2e_release.pipeline.jobs import ValidateJob
+from r2e_release.pipeline.progress import Progress
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.runtime.errors import GateError
+from r2e_release.runtime.files import remove, write_bytes
+from r2e_release.validation.journal import journal_path
+
+#: A loaded or emulated node can cause these in a sound task.
+_DOUBTFUL = ("setup-failed", "timeout", "flaky")
+
+
+def forget_failures(work: WorkFolder) -> None:
+    remove(work.root / "results" / "failures")
+
+
+def forget_doubtful_trials(work: WorkFolder, jobs: Iterable[ValidateJob]) -> None:
+    for job in jobs:
+        found = job.result(work)
+        if found and found.decision.reason in _DOUBTFUL:
+            remove(journal_path(work.trials, job.route))
+
+
+@contextlib.contextmanager
+def lock_update(work: WorkFolder, wanted: bool, progress: Progress) -> Iterator[None]:
+    """An update forgets once. Its mark stays until a build gets to its end or a gate, or is no update."""
+    mark = work.root / "results" / "updating-lock"
+    if not wanted:
+        remove(mark)
+    elif mark.exists():
+        progress.note(f"going on with an unfinished --update-lock; to start it anew, delete {mark}")
+    else:
+        forget_failures(work)
+        remove(work.root / "results" / "wheels")
+        write_bytes(mark, b"")
+    try:
+        yield
+    except GateError:
+        remove(mark)
+        raise
+    remove(mark)

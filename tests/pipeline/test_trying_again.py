@@ -1,0 +1,94 @@
+"""Which verdicts stand and which are tried again, with trials that need no sandbox."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+from devkit.releases import make_contents, make_release
+from devkit.tasks import plain_task
+from r2e_release.cli import retarget
+from r2e_release.pipeline.building import Execution
+from r2e_release.pipeline.forgetting import forget_doubtful_trials
+from r2e_release.pipeline.jobs import ValidateJob
+from r2e_release.pipeline.revalidating import revalidate
+from r2e_release.pipeline.slurm.options import SlurmOptions
+from r2e_release.pipeline.work import WorkFolder
+from r2e_release.release.reading import open_release
+from r2e_release.runtime.architecture import host_architecture
+from r2e_release.runtime.errors import InfrastructureError, InputError
+from r2e_release.validation.journal import Journal, journal_path, write_journal
+from r2e_release.validation.options import ValidateOptions
+
+TOLERANT = "name: x\nsource: {path: x}\nvalidate: {on_infrastructure: exclude, retries: 0}\n"
+
+
+@pytest.fixture(scope="module")
+def contents(tmp_path_factory):
+    return make_contents(tmp_path_factory.mktemp("work"), {"t": plain_task()}, configuration=TOLERANT)
+
+
+@pytest.fixture(scope="module")
+def release(contents, tmp_path_factory):
+    return open_release(make_release(contents, tmp_path_factory.mktemp("out") / "release"))
+
+
+@pytest.mark.parametrize(
+    ("oracles", "reason", "forgotten"),
+    [
+        ((1, 1), None, False),
+        ((0, 0), "oracle-failed", False),
+        ((1, 0), "flaky", True),
+        (("timeout",) * 2, "timeout", True),
+        (("setup-failed",) * 2, "setup-failed", True),
+    ],
+)
+def test_retry_failed_forgets_only_what_a_node_can_cause(contents, tmp_path, oracles, reason, forgotten):
+    work, (route,) = WorkFolder.create(tmp_path), contents.routes[host_architecture()]
+    model = contents.validations[0].trials[0]
+
+    def trial(arm, attempt, result):
+        outcome, rewards = (result, None) if isinstance(result, str) else ("graded", {"reward": result})
+        return replace(model, arm=arm, attempt=attempt, outcome=outcome, rewards=rewards)
+
+    arms = {"oracle": oracles, "nop": (0, 0)}
+    trials = tuple(trial(arm, n, result) for arm in arms for n, result in enumerate(arms[arm], 1))
+    write_journal(work.trials, route, Journal(trials=trials))
+    job = ValidateJob(route, ValidateOptions(attempts=2, audits=False))
+    assert job.result(work).decision.reason == reason
+    forget_doubtful_trials(work, [job])
+    assert journal_path(work.trials, route).exists() != forgotten
+
+
+def test_a_fault_stops_a_revalidation_whatever_the_publisher_chose(release, tmp_path, monkeypatch):
+    def fail(*_):
+        raise InfrastructureError("the mount failed")
+
+    monkeypatch.setattr(ValidateJob, "run", fail)
+    with pytest.raises(InfrastructureError, match="the mount failed"):
+        revalidate(release, tmp_path, execution=Execution(jobs=1), slurm=SlurmOptions())
+    assert [path.name for path in tmp_path.iterdir()] == ["work"]
+
+
+def test_a_revalidation_of_a_newer_format_is_not_overwritten(release, tmp_path):
+    (tmp_path / "revalidation.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="format version 99"):
+        revalidate(release, tmp_path, execution=Execution(), slurm=SlurmOptions())
+
+
+@pytest.mark.parametrize(("site", "policy"), [(False, "stop"), (True, "exclude")])
+def test_retarget_can_retry_and_takes_the_sites_word_on_faults(release, tmp_path, monkeypatch, site, policy):
+    calls = []
+
+    def run_build(config, out, **options):
+        calls.append((config.validate.on_infrastructure, options["retry_failed"]))
+        return SimpleNamespace(decisions=(), release=None, work=out)
+
+    monkeypatch.setattr(retarget, "run_build", run_build)
+    monkeypatch.setattr("r2e_release.pipeline.retargeting._bases", lambda *_: {})
+    (tmp_path / "site.yaml").write_text(TOLERANT)
+    flags = ["--arch", "aarch64", "--out", tmp_path / "out", "--retry-failed"]
+    flags += ["--config", tmp_path / "site.yaml"] if site else []
+    CliRunner().invoke(retarget.retarget, [str(release.root), *map(str, flags)], catch_exceptions=False)
+    assert calls == [(policy, True)]
