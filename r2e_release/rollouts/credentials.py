@@ -1,8 +1,9 @@
-"""Finds credentials with Kingfisher, offline. No key is ever tried on its provider."""
+"""Finds credentials offline: the user's own, and what Kingfisher knows. No key is tried on its provider."""
 
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,15 +11,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from kingfisher_sdk import Rules, ScanInput, Scanner, expand_archives
+from kingfisher_sdk import Rules, Scanner
 
-from r2e_release.rollouts.trees import Unreadable
+from r2e_release.release.credentials import builders_credentials
+from r2e_release.rollouts.unpacking import unpacked
 from r2e_release.runtime.errors import InputError
 from r2e_release.runtime.text import decode
 
 MARK = "[REDACTED]"
+OWN_SECRET = "r2e-release.own-secret"
 _PACKAGE = "kingfisher-secret-scanner"
-_ARCHIVE_MARKS = {b"\x1f\x8b": ".gz", b"PK\x03\x04": ".zip", b"BZh": ".bz2", b"\xfd7zXZ": ".xz"}
 #: A key sits in JSON, often in JSON within JSON. Rules expect a word boundary before it, not the n of `\n`.
 _PLAIN = tuple(
     (re.compile(pattern), replacement)
@@ -59,7 +61,12 @@ class Detector:
     def __init__(self, ignored_rules: Collection[str] = ()) -> None:
         self.name = f"{_PACKAGE} {metadata.version(_PACKAGE)}"
         self._ignored = frozenset(ignored_rules)
-        if unknown := self._ignored - {rule["id"] for rule in _scanner().rules.metadata()}:
+        #: Each with its spellings in text and in JSON. With no backslashes, every depth of JSON is alike.
+        self._own = {
+            secret: {form.replace("\\", "") for form in (secret, json.dumps(secret)[1:-1])}
+            for secret in (() if OWN_SECRET in self._ignored else builders_credentials())
+        }
+        if unknown := self._ignored - {OWN_SECRET} - {rule["id"] for rule in _scanner().rules.metadata()}:
             raise InputError(
                 f"the detector has no rule {min(unknown)!r}",
                 hint="Use a rule's id as manifests/credentials.jsonl gives it.",
@@ -69,12 +76,17 @@ class Detector:
         """Each rule that matches in each file, or in the files' names. Raises `Unreadable`."""
         found = list(self._scan("(file names)", "\n".join(files)))
         for name, data in files.items():
-            for content in _contents(name, data):
+            for content in unpacked(data):
                 found += self._scan(name, decode(content))
         return found
 
     def _scan(self, name: str, text: str) -> Iterator[Credential]:
-        data = _plain(text).encode(errors="replace")
+        plain = _plain(text)
+        bare = text.replace("\\", "") if self._own else ""
+        for secret, forms in self._own.items():
+            if secret in plain or any(form in bare for form in forms):
+                yield Credential(name, OWN_SECRET, (secret,))
+        data = plain.encode(errors="replace")
         findings = _scanner().scan(data)
         parts = tuple(found.secret for found in findings if not found.visible and len(found.secret) >= 16)
         for found in findings:
@@ -110,16 +122,3 @@ def _plain(text: str) -> str:
     for pattern, replacement in _PLAIN:
         text = pattern.sub(replacement, text)
     return text
-
-
-def _contents(name: str, data: bytes) -> Iterator[bytes]:
-    yield data
-    suffix = next((suffix for mark, suffix in _ARCHIVE_MARKS.items() if data.startswith(mark)), None)
-    if suffix:
-        try:
-            source = ScanInput(
-                f"file{'.tar' if '.tar' in name or name.endswith('.tgz') else ''}{suffix}", data
-            )
-            yield from (member.data or b"" for member in expand_archives([source], depth=3))
-        except (RuntimeError, ValueError) as error:
-            raise Unreadable("it holds an archive that cannot be searched for credentials") from error

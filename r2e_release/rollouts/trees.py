@@ -31,6 +31,7 @@ MAX_FILE_BYTES = 1 << 30
 _COMPRESSIONS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip,
     b"\x28\xb5\x2f\xfd": zstd,
+    b"\x50\x2a\x4d\x18": zstd,  # the skippable frame that pzstd starts with
     b"BZh": bz2,
     b"\xfd7zXZ": lzma,
 }
@@ -87,11 +88,15 @@ def files_under(tree: Tree, folder: str, *, links: bool) -> Iterator[File]:
         yield from files_under(tree, posixpath.join(folder, name), links=links)
 
 
+def compression_of(head: bytes) -> Any:
+    """The module that opens a stream with these first bytes, or None."""
+    return next((module for mark, module in _COMPRESSIONS.items() if head.startswith(mark)), None)
+
+
 def open_stream(path: Path) -> IO[bytes]:
     """The file's content, decompressed if its first bytes ask for that."""
     with path.open("rb") as stream:
-        head = stream.read(6)
-    module = next((module for mark, module in _COMPRESSIONS.items() if head.startswith(mark)), None)
+        module = compression_of(stream.read(6))
     return module.open(path, "rb") if module else path.open("rb")
 
 

@@ -1,17 +1,22 @@
+import bz2
 import gzip
 import hashlib
+import io
 import json
+import lzma
 import string
 import subprocess
 import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from devkit.rollouts import DETAILS, cut, made_up, rollouts, write_flat, write_trial
-from r2e_release.rollouts import exporting, shards
-from r2e_release.rollouts.credentials import Detector
+from r2e_release.rollouts import exporting, shards, unpacking
+from r2e_release.rollouts.credentials import OWN_SECRET, Detector
+from r2e_release.rollouts.trees import Unreadable, zstd
 from r2e_release.rollouts.verifying import verify_export
 from r2e_release.runtime.files import read_json, read_jsonl, sha256_file, write_json
 from r2e_release.runtime.release.checksums import write_checksums
@@ -200,6 +205,54 @@ def test_credentials_are_found_at_any_depth_of_json(text):
     for _ in range(3):
         assert Detector().scan({"file": text.encode()})
         text = json.dumps({"content": text})
+
+
+def tarred(data):
+    stream, member = io.BytesIO(), tarfile.TarInfo("member")
+    member.size = len(data)
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(data))
+    return stream.getvalue()
+
+
+def zipped(data):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("member", data)
+    return stream.getvalue()
+
+
+def test_credentials_are_found_in_any_archive_within_any_other():
+    packers = (gzip.compress, zstd.compress, bz2.compress, lzma.compress, tarred, zipped)
+    text, detector = f"{TOKEN[:20]} {TOKEN[20:]}\n{TOKEN}\n".encode() * 9, Detector()
+    for outer in packers:
+        for inner in packers:
+            assert detector.scan({"file": outer(inner(text))}), (outer, inner)
+            assert detector.scan({"file": outer(inner(b"nothing"))}) == []
+
+
+def test_an_archive_that_cannot_be_searched_whole_is_refused(monkeypatch):
+    monkeypatch.setattr(unpacking, "MAX_BYTES", 50_000)
+    deep = b"text"
+    for _ in range(unpacking.MAX_DEPTH + 1):
+        deep = gzip.compress(deep)
+    for data in (deep, zstd.compress(bytes(50_001)), tarred(zstd.compress(TOKEN.encode())[:-5])):
+        with pytest.raises(Unreadable, match="searched for credentials"):
+            Detector().scan({"file": data})
+
+
+@pytest.mark.parametrize("secret", ["correct horse 9", 'caf\u00e9"horse\\n9'])
+def test_the_users_own_secret_is_found_whatever_its_shape(job, out, monkeypatch, secret):
+    monkeypatch.setenv("HOME", str(job.parent))
+    monkeypatch.setenv("SITE_PASSWORD", secret)
+    write_trial(job, "said", 1, said=f"Try {secret} here")
+    write_trial(job, "nested", 1, said=json.dumps([secret]))
+    write_trial(job, "other", 1)
+    assert [row["task_id"] for row in export(job, out, "--redact")] == ["other"]
+    lines = read_jsonl(out / "manifests/credentials.jsonl")
+    assert [line["findings"][0]["rule"] for line in lines] == [OWN_SECRET] * 2
+    assert not any(b"horse" in data for data in contents(out).values())
+    assert len(export(job, out.with_name("kept"), "--ignore-rule", OWN_SECRET)) == 3
 
 
 def test_commit_ids_checksums_and_examples_are_not_secrets():
