@@ -185,7 +185,7 @@ def _split(
         groups = _group(rollouts, lambda rollout: key(rollout) or UNKNOWN)
         return {name: rate(tally(groups[name]).values(), ks) for name in sorted(groups)}
 
-    evaluations = [evaluate(found, tasks.keys(), ks, options.samples) for found in _by_policy(rollouts)]
+    evaluations = list(evaluate(list(_by_policy(rollouts)), tasks.keys(), ks, options.samples))
     evaluations.sort(key=lambda item: (item.harness, item.step is not None, item.step, item.model or ""))
     log = options.log
     steps = _group(rollouts, lambda rollout: log.step_of(rollout.finished)) if log else {}

@@ -101,7 +101,8 @@ def _rate_rows(census: Census) -> Iterator[Sequence[object]]:
 
 
 def _evaluation_rows(census: Census) -> Iterator[Sequence[object]]:
-    columns = "harness", "model", "step", "complete", "expected_tasks", "unscored_tasks", "short_tasks"
+    gaps = "unscored_tasks", "short_tasks", "lost_attempts"
+    columns = "harness", "model", "step", "complete", "expected_tasks", *gaps
     yield "split", *columns, *_RATE_COLUMNS
     for name, split in census.splits.items():
         for item in split.evaluations:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from r2e_release.rollouts.model import Rollout
 from r2e_release.rollouts.rates import PassAt, Rate, rate, tally, usual_count
 
 _STEP = re.compile(r"(?:(?<![a-z])(?:step|checkpoint|ckpt|iter|iteration)[-_=/ ]?|^(?=\d+$))(\d{1,9})", re.I)
+#: The share of an evaluation's expected attempts that errors may take while it stays complete.
+_TOLERATED = 0.05
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Evaluation:
     expected_attempts: int  # at each task
     unscored_tasks: int  # never attempted, or only errors
     short_tasks: int  # scored, but with fewer attempts than expected
+    lost_attempts: int  # expected ones that ended in an error, and that no other attempt made up for
     rate: Rate
 
 
@@ -41,25 +44,47 @@ class Curve:
 
 
 def evaluate(
-    rollouts: Sequence[Rollout], tasks: Set[str], ks: Sequence[int], samples: int | None
-) -> Evaluation:
-    """`rollouts` share a harness and a model, and should cover `tasks` with `samples` attempts each."""
-    tallies = tally(rollouts)
+    groups: Sequence[Sequence[Rollout]], tasks: Set[str], ks: Sequence[int], samples: int | None
+) -> Iterator[Evaluation]:
+    """Each group shares a harness and a model, and should cover `tasks` with `samples` attempts each.
+
+    With no job to record its plan, a run that was killed between two rounds shows only beside the others.
+    """
+    own = [_apparent_attempts(rollouts) for rollouts in groups]
+    most: defaultdict[str, int] = defaultdict(int)
+    for rollouts, count in zip(groups, own, strict=True):
+        most[rollouts[0].harness] = max(most[rollouts[0].harness], count)
+    for rollouts, count in zip(groups, own, strict=True):
+        expected = count if all(rollout.job for rollout in rollouts) else most[rollouts[0].harness]
+        yield _evaluation(rollouts, tasks, ks, samples or expected)
+
+
+def _apparent_attempts(rollouts: Sequence[Rollout]) -> int:
+    """Beyond a recorded plan only scores count: running a failed job again does not double the plan."""
+    tasks = tally(rollouts).values()
     planned = max(rollout.job.attempts if rollout.job else 1 for rollout in rollouts)
-    samples = samples or max(planned, usual_count(task.attempts for task in tallies.values()))
-    scored = [task for task_id, task in tallies.items() if task.scored and task_id in tasks]
-    short = sum(task.attempts < samples for task in scored)
+    has_plan = all(rollout.job for rollout in rollouts)
+    return max(planned, usual_count(task.scored if has_plan else task.attempts for task in tasks))
+
+
+def _evaluation(rollouts: Sequence[Rollout], tasks: Set[str], ks: Sequence[int], samples: int) -> Evaluation:
+    tallies = tally(rollouts)
+    attempted = [task for task_id, task in tallies.items() if task_id in tasks]
+    scored = [task for task in attempted if task.scored]
+    made = sum(min(task.attempts, samples) for task in attempted)
+    lost = made - sum(min(task.scored, samples) for task in attempted)
     model = rollouts[0].model
     match = _step_in(model)
     return Evaluation(
         harness=rollouts[0].harness,
         model=model,
         step=int(match[1]) if match else None,
-        complete=len(scored) == len(tasks) and not short,
+        complete=made == samples * len(tasks) and lost <= _TOLERATED * made,
         expected_tasks=len(tasks),
         expected_attempts=samples,
         unscored_tasks=len(tasks) - len(scored),
-        short_tasks=short,
+        short_tasks=sum(task.attempts < samples for task in scored),
+        lost_attempts=lost,
         rate=rate(tallies.values(), ks),
     )
 

@@ -112,18 +112,45 @@ def test_incomplete_evaluations_stay_off_the_curve(tmp_path):
         300: {"a": [1, 1]},
         400: {"a": [1, 1], "b": [1]},
         500: {"a": [1, 1], "b": ["?", "?"]},
+        600: {"a": [1], "b": [1]},
+        700: {"a": [1, "?"], "b": [1, "?"]},
     }
     folders = {step: write_run(tmp_path / str(step), found) for step, found in evaluations.items()}
     split = census(*(f"--checkpoint=run-step{step}={path}" for step, path in folders.items()))["splits"][
         "all"
     ]
     marks = [(item["step"], item["complete"]) for item in split["evaluations"]]
-    assert marks == [(20, True), (100, True), (300, False), (400, False), (500, False)]
+    assert marks == [(20, True), (100, True), *((step, False) for step in range(300, 800, 100))]
     (curve,) = split["curves"]
     assert [(point["step"], point["pass_at_1"]["value"]) for point in curve["points"]] == [
         (20, 0.25),
         (100, 0.25),
     ]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "complete", "lost"),
+    [
+        ([[1]] * 19 + [["?"]], True, 1),
+        ([[1]] * 18 + [["?"]] * 2, False, 2),
+        ([[1, 0]] * 19 + [[1]], False, 0),
+        ([[1, 0]] * 2 + [[1, "?", 0]], True, 0),
+        ([[1, "?", "?", "?"]] * 2, False, 6),
+    ],
+)
+def test_errors_may_take_a_twentieth_of_a_complete_evaluation(tmp_path, outcomes, complete, lost):
+    write_run(tmp_path, {f"t{index}": rewards for index, rewards in enumerate(outcomes)})
+    (evaluation,) = census(tmp_path)["splits"]["all"]["evaluations"]
+    assert (evaluation["complete"], evaluation["lost_attempts"]) == (complete, lost)
+
+
+def test_a_job_is_held_to_its_own_plan(tmp_path):
+    for job, model, rewards in (("a", "one", [1]), ("b", "two", [None, None]), ("b-again", "two", [1, 0])):
+        for reward in rewards:
+            write_trial(tmp_path / job, "t", reward, model=model)
+        (tmp_path / job / "config.json").write_text(json.dumps({"n_attempts": len(rewards)}))
+    evaluations = census(tmp_path)["splits"]["all"]["evaluations"]
+    assert [(item["complete"], item["expected_attempts"]) for item in evaluations] == [(True, 1), (True, 2)]
 
 
 def test_a_job_killed_between_rounds_is_incomplete(tmp_path):
