@@ -26,6 +26,17 @@ def conversations_in(source: str, document: Any) -> Iterator[Conversation]:
         yield from conversations_in(source, embedded)
 
 
+def holds_conversation(document: Any) -> bool:
+    """Whether someone speaks in it. A trainer's log has a `history` or `steps` too."""
+    keys = ("messages", "history", "conversations", "steps", "trajectory")
+    items = (item for found in (document, *(dig(document, key) for key in keys)) for item in objects(found))
+    return (
+        any(key in item for item in items for key in ("role", "from", "source", "action"))
+        or isinstance(dig(document, "messages"), list)
+        or isinstance(dig(document, "response"), str)
+    )
+
+
 def _messages(document: Any) -> list[Message]:
     """Messages that are recorded as such are kept as they are."""
     for found in (document, *(dig(document, key) for key in ("messages", "history", "conversations"))):

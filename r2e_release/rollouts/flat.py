@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from typing import Any
 
+from r2e_release.rollouts.conversations import holds_conversation
 from r2e_release.rollouts.documents import dig, first_text, moment, objects, parse, printable
 from r2e_release.rollouts.model import UNKNOWN, Damage, Rollout, Score, Scoring
 from r2e_release.rollouts.policy import DAMAGED, NO_SUCH_KEY, score_flat, score_rewards
@@ -19,6 +20,9 @@ from r2e_release.rollouts.trees import File, Listing, Tree, Unreadable
 
 # The sample is the last number, so a task id may hold underscores and end in digits.
 _NAME = re.compile(r"(?P<task>[^.].*)_(?P<sample>[0-9]+)(?P<rewards>_rewards)?\.json", re.DOTALL)
+_PATCH_KEYS = ("submission", "model_patch", "patch")
+#: What tells a trajectory that holds no conversation.
+_TRAJECTORY_KEYS = (*_PATCH_KEYS, "exit_status", "trajectory_format", "rollout_details", "response_length")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +34,9 @@ class _Part:
     fault: str | None
     model: str | None = None
     time: float | None = None
-    # a rewards file
     score: Score | None = None
     # a trajectory
+    is_foreign: bool = False  # whole JSON with no sign of a rollout
     harness: str | None = None
     harness_version: str | None = None
     exit_status: str | None = None
@@ -70,12 +74,13 @@ class FlatRollouts:
 
     def _trajectory(self, file: File) -> _Part:
         digest, document, fault = _load(file)
+        is_foreign = fault is None and not holds_conversation(document)
         if fault is None and not isinstance(document, dict | list):
             fault = "unexpected content: neither an object nor a list of messages"
         if not isinstance(document, dict):
-            return _Part(file, digest, fault)
+            return _Part(file, digest, fault, is_foreign=is_foreign)
         info = document["info"] if isinstance(document.get("info"), dict) else document
-        patches = [info[key] for key in ("submission", "model_patch", "patch") if key in info]
+        patches = [info[key] for key in _PATCH_KEYS if key in info]
         last = (objects(document.get("messages")) or objects(document.get("steps")) or [{}])[-1]
         times = (*map(document.get, ("finished_at", "timestamp")), dig(last, "extra", "timestamp"))
         recorded = (moment(time, self._zone) for time in (*times, last.get("timestamp")))
@@ -90,6 +95,8 @@ class FlatRollouts:
                 dig(info, "config", "model", "model_name"),
             ),
             time=next(filter(None, recorded), None),
+            score=self._inline_score(document),
+            is_foreign=is_foreign and not any(key in info or key in document for key in _TRAJECTORY_KEYS),
             harness=_shared(
                 document.get("harness"), dig(document, "agent", "name"), is_mini and "mini-swe-agent"
             ),
@@ -102,10 +109,35 @@ class FlatRollouts:
 
     def _rewards(self, file: File) -> _Part:
         digest, document, fault = _load(file)
-        score = score_rewards(document, self._scoring)
+        return _Part(file, digest, fault, score=self._score(document))
+
+    def _score(self, rewards: Any) -> Score | None:
+        score = score_rewards(rewards, self._scoring)
         if score and score.cause == NO_SUCH_KEY:
-            self.other_keys.update(document)
-        return _Part(file, digest, fault, score=score)
+            self.other_keys.update(rewards)
+        return score
+
+    def _inline_score(self, trajectory: dict[str, Any]) -> Score | None:
+        """A slime sample holds its own `reward`: a number, or an object like a rewards file."""
+        score = score_rewards(trajectory, self._scoring)
+        if (score is None or score.reward is None) and isinstance(trajectory.get("reward"), dict):
+            return self._score(trajectory["reward"])
+        return None if score and score.cause == NO_SUCH_KEY else score
+
+    def drop_strays(self) -> list[File]:
+        """Forget and return the files that only have a rollout's name, such as trainer_state_100.json.
+
+        A trajectory of an unknown form stays if anything else shows that its task is one.
+        """
+        tasks = {
+            task_id
+            for (task_id, _, _), copies in self._copies.items()
+            if any(rewards or (trajectory and not trajectory.is_foreign) for trajectory, rewards in copies)
+        }
+        keys = [key for key in self._copies if key[0] not in tasks]
+        strays = [part.file for key in keys for part, _ in self._copies.pop(key) if part]
+        self.seen -= len(strays)
+        return strays
 
     def distinct(self) -> Iterator[tuple[Rollout, tuple[Damage, ...]]]:
         """In order of attempt: by folder as the inputs were named, then by sample.
@@ -143,7 +175,7 @@ def _distinct(copies: list[_Pair]) -> list[_Pair]:
         return copies
     kept: list[_Pair] = []
     for copy in sorted(copies, key=lambda pair: sum(2 if not part else bool(part.fault) for part in pair)):
-        if not any(all(map(_holds, other, copy)) for other in kept):
+        if not any(_repeats(other, copy) for other in kept):
             kept.append(copy)
     ungraded = [pair for pair in kept if pair[1] is None]
     orphans = [pair for pair in kept if pair[0] is None]
@@ -152,16 +184,27 @@ def _distinct(copies: list[_Pair]) -> list[_Pair]:
     return kept
 
 
-def _holds(whole: _Part | None, part: _Part | None) -> bool:
-    """Whether `part` is `whole`, or a copy of it that was cut short."""
+def _repeats(whole: _Pair, copy: _Pair) -> bool:
+    same = bool(whole[0] and copy[0] and not copy[0].fault and whole[0].digest == copy[0].digest)
+    return _holds(whole[0], copy[0], same) and _holds(whole[1], copy[1], same)
+
+
+def _holds(whole: _Part | None, part: _Part | None, same_trajectory: bool) -> bool:
+    """Whether `part` is `whole`, or a copy of it that was cut short.
+
+    All attempts at a task begin alike, so a short beginning alone does not show a copy.
+    """
     if part is None or whole is None:
         return part is None
     if part.digest == whole.digest:
         return True
+    if not part.fault:
+        return False
     try:
-        return bool(part.fault) and whole.file.read().startswith(part.file.read())
+        data, beginning = whole.file.read(), part.file.read()
     except Unreadable:
         return False
+    return data.startswith(beginning) and (same_trajectory or len(beginning) >= max(1, len(data) // 2))
 
 
 def _rollout(task_id: str, sample: int, model: str | None, pair: _Pair) -> tuple[Rollout, tuple[Damage, ...]]:

@@ -6,6 +6,7 @@ import hashlib
 import posixpath
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import tzinfo
@@ -33,6 +34,7 @@ class _Result(msgspec.Struct):
     task_name: str
     id: Any = None
     task_id: Any = None
+    task_checksum: Any = None
     config: Any = None
     agent_info: Any = None
     verifier_result: Any = None
@@ -56,6 +58,8 @@ class HarborTrials:
 
     def __init__(self, scoring: Scoring, zone: tzinfo | None) -> None:
         self.seen = 0
+        #: Set by `distinct`: the regrades that were passed over for an older, valid result.
+        self.failed_regrades: list[str] = []
         self.other_keys: set[str] = set()
         self._scoring = scoring
         self._zone = zone
@@ -103,8 +107,9 @@ class HarborTrials:
             model=first_text(dig(result.config, "agent", "model_name"), model),
             started=moment(result.started_at, self._zone),
             finished=moment(result.finished_at, self._zone) or file.modified(),
+            task_checksum=first_text(result.task_checksum),
         )
-        return _Trial(rollout, name, True, first_text(dig(result.config, "source_trial", "trial_id")), damage)
+        return _Trial(rollout, name, True, _source_id(result.config), damage)
 
     def _broken(
         self, file: File, name: str, listing: Listing, head: bytes, damage: Damage | None
@@ -133,18 +138,29 @@ class HarborTrials:
             started=config_file.modified(),
             finished=file.modified() or config_file.modified(),
         )
-        return _Trial(rollout, name, False, damage=(damage,) if damage else ())
+        return _Trial(rollout, name, False, _source_id(config), (damage,) if damage else ())
 
     def distinct(self) -> Iterator[tuple[Rollout, tuple[Damage, ...]]]:
-        """A whole copy of a trial wins over a broken one, and a regrade over the trial that it grades."""
+        """A whole copy of a trial wins over a broken one, and a valid regrade over the trial it grades."""
         with_result = {trial.name for trial in self._trials if trial.has_result}
         regraded = {trial.rollout.rollout_id: trial.regrades for trial in self._trials if trial.regrades}
-        best: dict[tuple[str, str], _Trial] = {}
+        versions: defaultdict[tuple[str, str], list[_Trial]] = defaultdict(list)
         for trial in self._trials:
             if trial.has_result or trial.name not in with_result:
                 key = (trial.rollout.task_id, _first_run(trial.rollout.rollout_id, regraded))
-                best[key] = max(best.get(key, trial), trial, key=_preference)
-        return ((trial.rollout, trial.damage) for trial in best.values())
+                versions[key].append(trial)
+        found, failed = [], set()
+        for trials in versions.values():
+            best = max(trials, key=_preference)
+            first = min(trials, key=lambda trial: (bool(trial.regrades), trial.rollout.started or 0))
+            found.append(
+                (_in_place_of(first.rollout, best.rollout) if best.regrades else best.rollout, best.damage)
+            )
+            last = max(trials, key=_recency)
+            if last.regrades and _is_valid(best) and not _is_valid(last) and last.name != best.name:
+                failed.add(last.name)
+        self.failed_regrades = sorted(failed)
+        return iter(found)
 
 
 def read_job(tree: Tree, folder: str, listing: Listing) -> Job | None:
@@ -220,5 +236,28 @@ def _first_run(rollout_id: str, regraded: dict[str, str]) -> str:
     return rollout_id
 
 
-def _preference(trial: _Trial) -> tuple[bool, bool, float]:
-    return not trial.damage, bool(trial.regrades), (trial.rollout.finished or 0) if trial.regrades else 0
+def _source_id(config: Any) -> str | None:
+    return first_text(dig(config, "source_trial", "trial_id"))
+
+
+def _in_place_of(source: Rollout, regrade: Rollout) -> Rollout:
+    """A regrade changes the score, not when or on what the agent ran."""
+    return replace(
+        regrade,
+        started=source.started,
+        finished=source.finished,
+        job=source.job,
+        task_checksum=source.task_checksum,
+    )
+
+
+def _is_valid(trial: _Trial) -> bool:
+    return trial.rollout.score.outcome != "error"
+
+
+def _recency(trial: _Trial) -> tuple[bool, float]:
+    return bool(trial.regrades), (trial.rollout.finished or 0) if trial.regrades else 0
+
+
+def _preference(trial: _Trial) -> tuple[bool, bool, bool, tuple[bool, float]]:
+    return _is_valid(trial), not trial.damage, trial.has_result, _recency(trial)

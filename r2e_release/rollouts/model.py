@@ -50,6 +50,7 @@ class Rollout:
     finished: float | None = None
     finished_by_file: bool = False  # it records no time that can be read, so that is its file's
     job: Job | None = None
+    task_checksum: str | None = None
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ together. A result that records its own policy is judged by that instead.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from r2e_release.rollouts.documents import dig, number
@@ -82,12 +83,21 @@ AGENT_GAVE_OUT = frozenset(
         "OutputLengthExceededError",
         "OutputTokenExceededError",
         # exit statuses of mini-swe-agent, SWE-agent and slime
+        "FormatError",
         "LimitsExceeded",
+        "RepeatedFormatError",
         "TimeExceeded",
         "exit_context",
         "exit_cost",
         "truncated",
     )
+)
+
+#: A flat rollout's status that tells of a crash or a kill. It may be the name of any exception.
+_CRASHED = re.compile(
+    r"error|exception|interrupt|abort|cancel|crash|killed|expired|(read|write|connect|pool)timeout"
+    r"|^(systemexit|exit_api|exit_environment|failed|pending)$",
+    re.IGNORECASE,
 )
 
 DAMAGED = Score("error", cause="damaged-file")
@@ -131,13 +141,15 @@ def score_trial(rewards: Any, exceptions: list[dict[str, Any]], scoring: Scoring
 
 
 def score_flat(graded: Score | None, exit_status: str | None, has_patch: bool | None) -> Score:
-    """A flat rollout, from its rewards file and its trajectory. `has_patch` is None if unknown."""
-    if exit_status in INVALID_REWARD:
+    """A flat rollout, from its reward and its trajectory. `has_patch` is None if unknown."""
+    if exit_status in INVALID_REWARD or exit_status == "aborted":  # slime's word for CancelledError
         return Score("error", cause=exit_status)
     if graded:
         return graded
     if exit_status in AGENT_GAVE_OUT:
         return Score("unsolved", cause=exit_status)
+    if exit_status and _CRASHED.search(exit_status):
+        return Score("error", cause=exit_status if exit_status.isidentifier() else "crashed")
     if has_patch:
         return Score("error", cause="not-graded")
     return Score("unsolved", cause="no-reward" if has_patch is None else "no-patch")

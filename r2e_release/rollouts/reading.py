@@ -6,7 +6,7 @@ import contextlib
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import tzinfo
 from pathlib import Path
@@ -20,6 +20,8 @@ from r2e_release.rollouts.trees import Archive, File, Tree, Unreadable, open_tre
 from r2e_release.runtime.errors import InputError
 
 _ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.zst", ".tar.xz", ".tar.bz2")
+#: Harbor's agents that check a task and run no model.
+_CONTROLS = ("nop", "oracle")
 
 
 @dataclass(frozen=True)
@@ -96,15 +98,24 @@ class _Reader:
 
     def run(self, labels: list[str]) -> Run:
         trials = sorted(self._harbor.distinct(), key=lambda row: (row[0].started or 0, row[0].name))
+        strays = [posixpath.join(file.tree.label, file.name) for file in self._flat.drop_strays()]
+        self._warn("Files with no rewards file and no sign of a trajectory were skipped", strays)
+        self._warn("Regrades that ended in an error leave the earlier result", self._harbor.failed_regrades)
         found = [*trials, *self._flat.distinct()]
         if not found:
             raise InputError(
                 " ".join(("found no rollouts.", *self._warnings)),
                 hint="Expected Harbor trials (folders with result.json), or <task>_<sample>.json files.",
             )
-        rollouts = _fill_in_from_neighbours([rollout for rollout, _ in found])
+        named = _fill_in_from_neighbours([rollout for rollout, _ in found])
+        controls = self._controls_to_leave_out(named)
+        rollouts, damage = [], list(self._damage)
+        for rollout, (_, items) in zip(named, found, strict=True):
+            if rollout.harness not in controls:
+                rollouts.append(rollout)
+                damage += items
         self._check_reward_key(rollouts)
-        damage = [*self._damage, *(item for _, items in found for item in items)]
+        self._check_task_versions(rollouts)
         return Run(
             inputs=tuple(labels),
             rollouts=tuple(rollouts),
@@ -112,6 +123,32 @@ class _Reader:
             repeats=self._harbor.seen + self._flat.seen - len(found),
             damage=tuple(replace(item, file=printable(item.file)) for item in damage),
             warnings=tuple(self._warnings),
+        )
+
+    def _warn(self, what: str, names: Sequence[str]) -> None:
+        if names:
+            self._warnings.append(printable(f"{what}: {len(names):,} ({some(names)})."))
+
+    def _controls_to_leave_out(self, rollouts: list[Rollout]) -> Collection[str]:
+        counts = Counter(rollout.harness for rollout in rollouts if rollout.harness in _CONTROLS)
+        others = (rollout for rollout in rollouts if rollout.harness not in _CONTROLS)
+        # A broken trial that names nothing may well be a control itself.
+        if not counts or all(r.layout == "harbor" and r.harness == UNKNOWN and not r.model for r in others):
+            return ()
+        listed = ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()))
+        self._warnings.append(
+            f"Trials that run no model were left out: {listed}. To count them, name only their jobs."
+        )
+        return counts.keys()
+
+    def _check_task_versions(self, rollouts: list[Rollout]) -> None:
+        checksums = defaultdict(set)
+        for rollout in rollouts:
+            if rollout.task_checksum:
+                checksums[rollout.task_id].add(rollout.task_checksum)
+        self._warn(
+            "Task ids with several checksums, whose different tasks or versions are counted as one",
+            sorted(task_id for task_id, found in checksums.items() if len(found) > 1),
         )
 
     def _check_reward_key(self, rollouts: list[Rollout]) -> None:

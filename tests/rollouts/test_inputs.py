@@ -6,9 +6,10 @@ import tarfile
 import pytest
 from harbor.models.trial.error_policy import ERROR_POLICIES, policy_for
 
-from devkit.rollouts import census, counts, cut, generate_run, rollouts, write_flat, write_trial
+from devkit.rollouts import START, census, counts, cut, generate_run, rollouts, write_flat, write_trial
 from r2e_release.rollouts import trees
 from r2e_release.rollouts.policy import AGENT_GAVE_OUT, INVALID_REWARD
+from r2e_release.rollouts.reading import Input, open_run
 from r2e_release.schemas import validator
 
 
@@ -60,11 +61,89 @@ def test_a_trial_is_solved_unsolved_or_an_error(tmp_path, reward, changes, solve
         (None, {"exit_status": "LimitsExceeded", "submission": "+x"}, (0, 0)),
         (None, {"exit_status": "Submitted", "submission": "+x"}, (0, 1)),
         (0, {"exit_status": "RateLimitError"}, (0, 1)),
+        *(
+            (None, {"exit_status": status, "submission": ""}, (0, 1))
+            for status in ("CalledProcessError", "TimeoutExpired", "APITimeoutError", "KeyboardInterrupt")
+        ),
+        (None, {"exit_status": "exit_environment_error"}, (0, 1)),
+        (None, {"exit_status": "ContextWindowExceededError"}, (0, 0)),
+        (None, {"exit_status": "max_turns"}, (0, 0)),
+        (1, {"exit_status": "TimeoutExpired"}, (1, 0)),
     ],
 )
 def test_a_flat_rollout_is_solved_unsolved_or_an_error(tmp_path, reward, info, expected):
     write_flat(tmp_path, "a__b_rewards_12", 3, reward, info=info)
     assert counts(census(tmp_path))["a__b_rewards_12"][:3] == (1, *expected)
+
+
+@pytest.mark.parametrize(
+    ("graded", "sample", "key", "expected"),
+    [
+        (None, {"status": "aborted"}, "reward", (0, 1)),
+        (None, {"status": "aborted", "reward": 0}, "reward", (0, 1)),
+        (None, {"status": "truncated", "reward": None}, "reward", (0, 0)),
+        (None, {"status": "completed", "reward": 1.0}, "reward", (1, 0)),
+        (None, {"reward": {"score": 1}}, "score", (1, 0)),
+        (None, {"reward": {"score": 1}}, "reward.score", (1, 0)),
+        (0, {"status": "completed", "reward": 1.0}, "reward", (0, 0)),
+    ],
+)
+def test_a_slime_sample_holds_its_own_status_and_reward(tmp_path, graded, sample, key, expected):
+    write_flat(tmp_path, "t", 0, graded).write_text(json.dumps({"prompt": "p", "response": "r", **sample}))
+    assert counts(census(tmp_path, "--reward-key", key))["t"][:3] == (1, *expected)
+
+
+def test_a_crashs_message_is_not_repeated(tmp_path):
+    write_flat(tmp_path, "t", 0, info={"exit_status": "Error: the key abc was refused"})
+    assert census(tmp_path)["error_causes"] == {"crashed": 1}
+
+
+def test_files_that_only_have_a_rollouts_name_are_skipped(tmp_path):
+    files = {
+        "trainer_state_100": {"history": [{"loss": 1}], "steps": [{"lr": 1}]},
+        "summary_20260101": {"reward": 0.4, "status": "done"},
+        "losses_1": [{"loss": 1}],
+        "count_1": 7,
+        "chat_0": [{"role": "user", "content": "Fix it."}],
+        "bare_0": {"info": {"exit_status": "LimitsExceeded"}},
+        "odd_0": {"unknown": "form"},
+        "odd_0_rewards": {"reward": 1},
+        "odd_1": {"unknown": "form"},
+    }
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    document = census(tmp_path)
+    assert {name: found[:2] for name, found in counts(document).items()} == {
+        "chat": (1, 0),
+        "bare": (1, 0),
+        "odd": (2, 1),
+    }
+    (warning,) = document["warnings"]
+    assert "were skipped: 4" in warning
+    assert "summary_20260101.json" in warning
+    assert document["totals"]["repeats"] == 0
+
+
+def test_oracle_and_nop_trials_count_only_by_themselves(tmp_path):
+    jobs = tmp_path / "jobs"
+    write_trial(jobs / "checks/oracle", "t", 1, harness="oracle", model=None)
+    cut(write_trial(jobs / "checks/nop", "t", 0, harness="nop", model=None) / "agent/trajectory.json")
+    write_trial(jobs / "model", "t", 0)
+    document = census(jobs)
+    assert (counts(document), document["damaged"]) == ({"t": (1, 0, 0, "never-solved")}, [])
+    assert "left out: 1 nop, 1 oracle" in document["warnings"][0]
+    assert "left out: 1 nop" in rollouts("export", jobs, "--out", tmp_path / "out", status=1).stderr
+    (jobs / "checks/killed/t__abcdefg").mkdir(parents=True)
+    (jobs / "checks/killed/t__abcdefg/trial.log").touch()
+    assert counts(census(jobs / "checks")) == {"t": (3, 1, 2, "always-solved")}
+
+
+def test_one_id_with_several_checksums_is_warned_of(tmp_path):
+    for task, checksum in (("same", "1"), ("same", "1"), ("same", None), ("twin", "2"), ("twin", "3")):
+        write_trial(tmp_path, task, 1, task_checksum=checksum)
+    (warning,) = census(tmp_path)["warnings"]
+    assert "several checksums" in warning
+    assert warning.endswith(": 1 (twin).")
 
 
 def test_a_task_is_named_by_its_folder(tmp_path):
@@ -119,10 +198,43 @@ def test_a_trial_seen_twice_counts_once_and_the_whole_copy_wins(tmp_path):
     assert (document["totals"]["repeats"], document["damaged"]) == (4, [])
 
 
-def test_a_regrade_replaces_the_trial_that_it_grades(tmp_path):
-    first = json.loads((write_trial(tmp_path / "job", "t", 0) / "result.json").read_text())
-    write_trial(tmp_path / "regrade", "t", 1, config={"source_trial": {"trial_id": first["id"]}})
-    assert counts(census(tmp_path)) == {"t": (1, 1, 0, "always-solved")}
+def regrade(source, job, reward, **changes):
+    trial_id = json.loads((source / "result.json").read_text())["id"]
+    config = {"trial_name": "t", "source_trial": {"trial_id": trial_id}}
+    times = dict.fromkeys(("started_at", "finished_at"), "2025-04-01T00:00:00Z")
+    folder = write_trial(job, "t", reward, config=config, **times, **changes)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_regrade_replaces_the_trial_that_it_grades_and_keeps_its_place(tmp_path):
+    first, _ = (write_trial(tmp_path / "job", "t", 0, task_checksum="old") for _ in range(2))
+    regrade(first, tmp_path / "regrade", 1, task_checksum="new")
+    with open_run([Input(tmp_path)]) as run:
+        found = [(item.score.outcome, item.started - START, item.finished - START) for item in run.rollouts]
+    assert (found, run.warnings) == ([("solved", 0, 30), ("unsolved", 60, 90)], ())
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_failed_regrade_leaves_the_valid_result(tmp_path, killed):
+    failed = regrade(
+        write_trial(tmp_path / "job", "t", 1), tmp_path / "again", None, exception="RegradeError"
+    )
+    if killed:
+        (failed / "result.json").unlink()
+    document = census(tmp_path)
+    assert counts(document) == {"t": (1, 1, 0, "always-solved")}
+    assert failed.name in document["warnings"][0]
+
+
+@pytest.mark.parametrize("length", [0, 20])
+def test_a_file_cut_too_early_to_be_known_as_a_copy_is_an_error(tmp_path, length):
+    whole = write_flat(tmp_path / "b", "t", 0, 1)
+    write_flat(tmp_path / "a", "t", 0).write_bytes(whole.read_bytes()[:length])
+    write_flat(tmp_path / "c", "t", 0, 1).with_name("t_0_rewards.json").write_text("")
+    document = census(tmp_path)
+    assert counts(document) == {"t": (2, 1, 1, "always-solved")}
+    assert [item["file"] for item in document["damaged"]] == ["a/t_0.json"]
 
 
 def test_a_restart_may_reuse_sample_numbers(tmp_path):
