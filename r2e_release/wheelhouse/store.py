@@ -42,7 +42,7 @@ def restore(store: Path, upstream: Callable[[], Upstream], pin: Pin) -> None:
     """Have exactly the locked file. The index is asked only where the store lacks it."""
     if (store / pin.path).is_file():
         return
-    hint = "Point pip at an index that has it, or delete the lock file to resolve again."
+    hint = "Point pip at an index that has it, or resolve again with --update-lock."
     link = upstream().links(pin.name).get(pin.file)
     if link is None:
         raise InputError(f"the lock names {pin.file}, which the package index does not have", hint=hint)
