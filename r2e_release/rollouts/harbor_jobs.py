@@ -26,6 +26,8 @@ TRAJECTORY = re.compile(r"(steps/[^/]+/)?agent/trajectory(\.[^/]+)?\.json")
 
 class _Step(msgspec.Struct):
     exception_info: dict[str, Any] | None = None
+    verifier: Any = None  # its times
+    verifier_result: Any = None
 
 
 class _Result(msgspec.Struct):
@@ -91,6 +93,10 @@ class HarborTrials:
         exceptions = [result.exception_info, *(step.exception_info for step in result.step_results or ())]
         rewards = dig(result.verifier_result, "rewards")
         score = score_trial(rewards, objects(exceptions), self._scoring)
+        # Behind an exception of the agent, Harbor drops the verifier's, and averages the other steps.
+        lost = any(step.verifier and not step.verifier_result for step in result.step_results or ())
+        if lost and rewards and score.outcome != "error":
+            score = Score("error", cause="not-graded")
         if score.cause == NO_SUCH_KEY:
             self.other_keys.update(rewards)
         damage = tuple(_damaged_trajectories(file, listing))

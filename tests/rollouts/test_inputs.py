@@ -41,6 +41,7 @@ def raised(name, **fields):
         (1, raised("ApiError", policy_override={"has_valid_reward": True}), 1, 0),
         (1, raised("NewError", policy={"has_valid_reward": False}), 0, 1),
         (1, {"step_results": [{}, raised("VerifierTimeoutError")]}, 0, 1),
+        (1, {"step_results": [{}, {**raised("AgentTimeoutError"), "verifier": {"started_at": None}}]}, 0, 1),
     ],
 )
 def test_a_trial_is_solved_unsolved_or_an_error(tmp_path, reward, changes, solved, errors):
