@@ -7,7 +7,7 @@ grep, so that the times are ours rather than the tasks'.
 
 from __future__ import annotations
 
-import os
+import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -61,12 +61,22 @@ def _build(folder: Path, source: Path, remotes: dict[str, Path], buffer: int) ->
     command = [*COMMAND, "build", project.config, "--out", project.out, "--scratch", folder / "scratch"]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        peak = _peak_mebibytes(process)
+    if process.returncode:
         raise RuntimeError(f"the build of {buffer} tasks failed")
     return {
         "time": time.perf_counter() - started,
-        "peak memory": usage.ru_maxrss / 1024,  # of its largest process
+        "peak memory": peak,
         "release files": sum(path.is_file() for path in project.out.rglob("*")),
         "work folder files": sum(path.is_file() for path in project.work.rglob("*")),
     }
+
+
+def _peak_mebibytes(process: subprocess.Popen[bytes]) -> float:
+    """Of this one process, which holds all tasks. Its `ru_maxrss` would count ours, and mksquashfs's."""
+    peak = 0
+    while process.poll() is None:
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = int(found[1])
+        time.sleep(0.1)
+    return peak / 1024
