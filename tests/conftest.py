@@ -9,6 +9,15 @@ from r2e_release.runtime.files import remove
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
+# These take minutes. Started last, they would leave the other cores idle.
+LONGEST = ("test_real_builds.py", "test_demo.py", "test_architectures.py", "test_corpus.py")
+
+
+def pytest_collection_modifyitems(items):
+    rank = {name: index for index, name in enumerate(LONGEST)}
+    slow = {item.path for item in items if item.get_closest_marker("system")}
+    items.sort(key=lambda item: (rank.get(item.path.name, len(rank)), item.path not in slow))
+
 
 @pytest.fixture
 def shared_folder():
