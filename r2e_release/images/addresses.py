@@ -17,12 +17,6 @@ _ANNOUNCED = re.compile(r"(?i)(?:/t/|/token/|[?&]\w*(?:token|key|sig|signature)=
 _IDENTIFIER = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{40}")  # UUID, commit
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _WORD = re.compile(r"(?=.*[g-z])[A-Za-z][a-z]{3,}")
-#: Ordinary packages name these, so they tell nothing of a site.
-_PUBLIC = re.compile(
-    r"(.+\.)?(pypi\.org|python\.org|pythonhosted\.org|pytorch\.org|nvidia\.com|npmjs\.(org|com)|yarnpkg\.com"
-    r"|golang\.org|anaconda\.(org|com)|rust-lang\.org|huggingface\.co|github\.com|githubusercontent\.com)"
-    r"|storage\.googleapis\.com"
-)
 
 
 @dataclass(frozen=True)
@@ -68,8 +62,6 @@ class Address:
     @property
     def marks(self) -> set[str]:
         """Texts that show this address in a file. Manuals are full of `localhost:8080` and `proxy:3128`."""
-        if _PUBLIC.fullmatch(self.hostname.lower()):
-            return set()
         if "." in self.hostname and not self.hostname.startswith("127."):
             return {self.host}
         if self.prefixes:

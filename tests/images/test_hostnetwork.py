@@ -111,7 +111,6 @@ def test_a_repositorys_name_is_no_secret(tmp_path, monkeypatch, name):
         ("PIP_INDEX_URL", "https://dl.site.test/simple/", "odl.site.test dl.site.tests", False),
         ("PIP_INDEX_URL", "http://localhost:8080/simple/", "http://localhost:8080/simple", True),
         ("PIP_INDEX_URL", "http://localhost:8080/simple/", "http://localhost:8080/", False),
-        ("PIP_INDEX_URL", "https://pypi.org/simple", "https://pypi.org/simple", False),
         ("PIP_FIND_LINKS", "/", 'registry = "/.r2e-host/packages-1"', True),
     ],
 )
