@@ -14,8 +14,7 @@ from r2e_release.images.options import ImageOptions
 from r2e_release.mirrors.options import MirrorOptions
 from r2e_release.pipeline.located_yaml import Document
 from r2e_release.pipeline.slurm.options import SlurmOptions
-from r2e_release.release.archives import subset_column
-from r2e_release.release.packaging import RESERVED_SUBSETS
+from r2e_release.release.subsets import RESERVED_SUBSETS, subset_column
 from r2e_release.runtime import records
 from r2e_release.runtime.errors import InputError
 from r2e_release.runtime.idlists import read_ids

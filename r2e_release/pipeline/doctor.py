@@ -16,6 +16,7 @@ from r2e_release.runtime.errors import MachineError
 from r2e_release.runtime.process import run
 from r2e_release.runtime.sandbox.checks import Check, site_checks
 from r2e_release.runtime.sandbox.programs import find_apptainer, install_prefix
+from r2e_release.runtime.trial.logs import last_line
 
 #: The checks that each stage needs. Local sources, clones and bases need no network.
 _NEEDS = {
@@ -56,18 +57,15 @@ def install_apptainer() -> tuple[Path, bool]:
         return find_apptainer(), True
 
 
-def _last_line(error: MachineError) -> str:
-    """A program that fails says last what stopped it."""
-    return error.message.strip().rpartition("\n")[2].strip()
-
-
 def _git() -> Check:
     try:
         with tempfile.TemporaryDirectory() as folder:
             run(["git", "init", "--quiet", "--bare", folder], timeout=60)
         return Check("git", True, run(["git", "--version"]).stdout.decode().strip(), "")
     except MachineError as error:
-        return Check("git", False, _last_line(error), "Put git on PATH; on a cluster, try `module load git`.")
+        return Check(
+            "git", False, last_line(error.message), "Put git on PATH; on a cluster, try `module load git`."
+        )
 
 
 def _network() -> Check:
@@ -90,7 +88,10 @@ def _slurm() -> Check:
         return Check("slurm", True, f"it answers; an array holds {client.max_array_size()} tasks", "")
     except MachineError as error:
         return Check(
-            "slurm", False, _last_line(error), "Only --executor slurm needs it; run that on a login node."
+            "slurm",
+            False,
+            last_line(error.message),
+            "Only --executor slurm needs it; run that on a login node.",
         )
 
 
@@ -104,5 +105,5 @@ def _harbor() -> Check:
             run(["harbor", "--version"], env={**os.environ, **quiet}, timeout=120).stdout.decode().strip()
         )
     except MachineError as error:
-        return Check("harbor", False, _last_line(error), fix)
+        return Check("harbor", False, last_line(error.message), fix)
     return Check("harbor", True, f"version {version}", "")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from r2e_release.release.subsets import subset_column
 from r2e_release.runtime.errors import InfrastructureError
 from r2e_release.runtime.files import sha256_file
 from r2e_release.runtime.release import layout
@@ -32,10 +33,6 @@ class ClientNames:
 
     harbor_name: str
     dockerfile_sha256: str | None
-
-
-def subset_column(name: str) -> str:
-    return "in_" + name.lower().replace("-", "_").replace(".", "_")
 
 
 def damaged_cache(what: str) -> InfrastructureError:

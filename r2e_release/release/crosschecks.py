@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from r2e_release.release.archives import subset_column
 from r2e_release.release.evidence import count_decisions
 from r2e_release.release.reading import Release
+from r2e_release.release.subsets import subset_column
 from r2e_release.runtime.release import layout
 from r2e_release.runtime.release.checksums import Problem
 from r2e_release.runtime.taskfiles import to_tar

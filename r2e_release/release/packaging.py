@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +23,8 @@ from r2e_release.release.evidence import (
 )
 from r2e_release.release.masking import Masker
 from r2e_release.release.shipping import shipped_code
-from r2e_release.runtime.errors import GateError, InputError
+from r2e_release.release.subsets import CLEAN, check_subset_names
+from r2e_release.runtime.errors import GateError
 from r2e_release.runtime.files import write_bytes, write_json, write_jsonl
 from r2e_release.runtime.records import dump
 from r2e_release.runtime.release import layout
@@ -34,25 +34,7 @@ from r2e_release.runtime.release.trees import copy_file
 from r2e_release.runtime.route import Route
 from r2e_release.tasks.decision import Decision
 
-CLEAN = "clean"
-#: Names of the manifests beside a subset's, and of the runtime folder's whole dataset.
-RESERVED_SUBSETS = ("all", CLEAN, "source-task-decisions", "task-routing")
-
 Routes = Mapping[str, Sequence[Route]]
-
-
-def check_subset_names(names: Iterable[str]) -> None:
-    """A subset's name becomes a file's, a folder's and a column's."""
-    taken = {archives.subset_column(name): name for name in RESERVED_SUBSETS}
-    for name in names:
-        column = archives.subset_column(name)
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
-            raise InputError(f"{name!r} cannot name a subset", hint="Use letters, digits, `.`, `_` and `-`.")
-        if column in taken:
-            raise InputError(
-                f"the subset name {name!r} is taken by {taken[column]!r}", hint="Choose another."
-            )
-        taken[column] = name
 
 
 def write_release(contents: ReleaseContents, folder: Path) -> None:

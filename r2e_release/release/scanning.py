@@ -107,7 +107,7 @@ class Scanner:
         for path, digest in digests.items():
             if path.startswith(f"{layout.IMAGES}/"):
                 yield from self._once(digest, self._image(root / path, path))
-            elif path.startswith("wheelhouse/"):
+            elif path.startswith("wheelhouse/") or path.endswith(".pack.xz"):
                 yield from self._once(digest, self._file(root / path, path))
             else:
                 yield from self._file(root / path, path)

@@ -11,10 +11,11 @@ import pytest
 
 from devkit.releases import made_up_smoke, make_contents, make_release, store_wheel
 from devkit.tasks import plain_task
-from r2e_release.release.packaging import check_subset_names, write_release
+from r2e_release.release.packaging import write_release
 from r2e_release.release.reading import open_release
 from r2e_release.release.sealing import seal_release
 from r2e_release.release.shipping import shipped_code
+from r2e_release.release.subsets import check_subset_names
 from r2e_release.release.verifying import verify
 from r2e_release.runtime.errors import GateError, InfrastructureError, InputError
 from r2e_release.runtime.files import read_json, read_jsonl

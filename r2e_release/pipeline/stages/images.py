@@ -39,7 +39,6 @@ def images(build: Build) -> None:
     found = build.executor.results("images", list(jobs.values()), tolerate_faults=build.tolerates_faults)
     results = dict(zip(jobs, found, strict=True))
 
-    warnings: dict[str, None] = {}
     routed: dict[tuple[str, str], dict[str, Image]] = {}
     for task, architecture, context, plan_id in uses:
         result = results[plan_id]
@@ -48,11 +47,10 @@ def images(build: Build) -> None:
             routed.setdefault((task.task_id, architecture), {})[context] = image
             sbom, files = sbom_path(work.stores.images, image), partial(_context, work, task.sha256, context)
             build.images.setdefault(image.file, ImageSource(image, result.log, result.provided, sbom, files))
-            warnings.update(dict.fromkeys(f"{image.file}: {words}" for words in result.warnings))
+            for warning in result.warnings:
+                build.progress.warn(f"{image.file}: {warning}")
         else:
             build.exclude(task.task_id, Failure.of(result))
-    for warning in warnings:
-        build.progress.warn(warning)
     for file, source in build.images.items():
         for item in source.provided:
             if item.startswith("not added:"):

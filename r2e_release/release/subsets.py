@@ -1,0 +1,30 @@
+"""The names that a subset may have."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from r2e_release.runtime.errors import InputError
+
+CLEAN = "clean"
+#: Names of the manifests beside a subset's, and of the runtime folder's whole dataset.
+RESERVED_SUBSETS = ("all", CLEAN, "source-task-decisions", "task-routing")
+
+
+def subset_column(name: str) -> str:
+    return "in_" + name.lower().replace("-", "_").replace(".", "_")
+
+
+def check_subset_names(names: Iterable[str]) -> None:
+    """A subset's name becomes a file's, a folder's and a column's."""
+    taken = {subset_column(name): name for name in RESERVED_SUBSETS}
+    for name in names:
+        column = subset_column(name)
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+            raise InputError(f"{name!r} cannot name a subset", hint="Use letters, digits, `.`, `_` and `-`.")
+        if column in taken:
+            raise InputError(
+                f"the subset name {name!r} is taken by {taken[column]!r}", hint="Choose another."
+            )
+        taken[column] = name
