@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from devkit.builds import cli
 from devkit.cache import conda_python
 from devkit.demo_source import EXPECTED
 from devkit.harbor import exceptions_of, rewards_of, run_harbor, user_environment
+from devkit.hub_datasets import load_rows
 from devkit.users import as_second_user
 
 pytestmark = pytest.mark.system
@@ -39,13 +39,9 @@ def test_eight_repositories_are_retained_and_each_bad_task_has_its_own_reason(de
     cli("verify", release.root)
 
 
-def test_datasets_opens_the_release_through_its_card(demo, tmp_path):
-    code = (
-        "import datasets, sys; (rows,) = datasets.load_dataset(sys.argv[1]).values(); print(*rows['task_id'])"
-    )
-    env = {**os.environ, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    shown = subprocess.check_output([sys.executable, "-c", code, demo[0].root], env=env, text=True)
-    assert shown.split() == sorted(name for name, reason in EXPECTED.items() if reason is None)
+def test_datasets_opens_the_release_through_its_card(demo):
+    shown = [row["task_id"] for row in load_rows(demo[0].root)]
+    assert shown == sorted(name for name, reason in EXPECTED.items() if reason is None)
 
 
 def test_a_files_only_copy_smokes_and_runs_in_harbor_offline_for_an_unprivileged_user(demo, shared_folder):

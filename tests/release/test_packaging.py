@@ -9,6 +9,7 @@ import zipfile
 import pyarrow.parquet
 import pytest
 
+from devkit.hub_datasets import load_rows
 from devkit.releases import made_up_smoke, make_contents, make_release, store_wheel
 from devkit.tasks import plain_task
 from r2e_release.release.packaging import write_release
@@ -151,11 +152,8 @@ def test_the_card_gives_counts_with_denominators_and_keeps_names_as_text(content
     assert "emulation" not in card
 
 
-def test_load_dataset_opens_it_through_its_card(release, tmp_path):
-    code = "import datasets; print(list(datasets.load_dataset('rel', split='train')['task_id']))"
-    env = {**os.environ, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=release.parent, env=env)
-    assert printed.decode().strip() == "['calc-1', 'odd é', 'plain']"
+def test_load_dataset_opens_it_through_its_card(release):
+    assert [row["task_id"] for row in load_rows(release)] == ["calc-1", "odd é", "plain"]
 
 
 @pytest.mark.parametrize("store", ["images", "wheels"])

@@ -8,6 +8,7 @@ import pytest
 
 from devkit.builds import cli
 from devkit.harbor import rewards_of, run_harbor, terminus_arguments
+from devkit.hub_datasets import load_rows
 from devkit.model_server import MODEL, serve_model, terminus_script
 from devkit.releases import make_contents, make_release
 from devkit.rollouts import census, counts, cut, rollouts
@@ -73,15 +74,11 @@ def test_a_killed_job_still_counts(run, tmp_path):
     assert (found["greet_1"], found["beyond-it"]) == ((2, 0, 2, "unscored"), (0, 0, 0, "never-attempted"))
 
 
-def test_tokens_come_back_bit_for_bit_through_datasets(run, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    import datasets
-
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+def test_tokens_come_back_bit_for_bit_through_datasets(run, tmp_path):
     job, release, exchanges = run
     out = tmp_path / "export"
     rollouts("export", job.folder, "--release", release, "--out", out)
-    (row,) = datasets.load_dataset(str(out), "terminus-2", split="train", cache_dir=str(tmp_path / "cache"))
+    (row,) = load_rows(out, "terminus-2")
     assert (row["task_id"], row["difficulty"], row["attempt"], row["model"]) == ("greet_1", "easy", 1, MODEL)
 
     def bits(values):
