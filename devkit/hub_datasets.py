@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 _LOAD = """import datasets, pickle, sys
-sys.stdout.buffer.write(pickle.dumps(list(datasets.load_dataset(*sys.argv[1:], split="train"))))"""
+splits = datasets.load_dataset(*sys.argv[1:])
+assert list(splits) == ["train"], list(splits)
+sys.stdout.buffer.write(pickle.dumps(list(splits["train"])))"""
 
 
 def load_rows(folder: Path, *configuration: str) -> list[dict[str, Any]]:
