@@ -14,7 +14,7 @@ from r2e_release.images.options import ImageOptions
 from r2e_release.mirrors.options import MirrorOptions
 from r2e_release.pipeline.located_yaml import Document
 from r2e_release.pipeline.slurm.options import SlurmOptions
-from r2e_release.release.subsets import RESERVED_SUBSETS, subset_column
+from r2e_release.release.subsets import taken_names
 from r2e_release.runtime import records
 from r2e_release.runtime.errors import InputError
 from r2e_release.runtime.idlists import read_ids
@@ -88,12 +88,8 @@ def _check_select(document: Document) -> None:
         if count > select.get("buffer", count):
             message = f"needs {count} tasks, but the buffer holds {select['buffer']}; raise `buffer`"
             document.complain(("select", key), message)
-    taken = [subset_column(name) for name in RESERVED_SUBSETS]
-    for name in subsets:
-        spelling = subset_column(name)
-        if spelling in taken:
-            document.complain(("select", "subsets", name), "this name is taken; choose another")
-        taken.append(spelling)
+    for name in taken_names(subsets):
+        document.complain(("select", "subsets", name), "this name is taken; choose another")
 
 
 def _check_validate(document: Document) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from r2e_release.runtime.errors import InputError
 
@@ -16,15 +16,24 @@ def subset_column(name: str) -> str:
     return "in_" + name.lower().replace("-", "_").replace(".", "_")
 
 
-def check_subset_names(names: Iterable[str]) -> None:
-    """A subset's name becomes a file's, a folder's and a column's."""
-    taken = {subset_column(name): name for name in RESERVED_SUBSETS}
+def taken_names(names: Iterable[str]) -> dict[str, str]:
+    """Each name whose column a reserved or an earlier name has, with that other name."""
+    holders = {subset_column(name): name for name in RESERVED_SUBSETS}
+    taken = {}
     for name in names:
         column = subset_column(name)
+        if column in holders:
+            taken[name] = holders[column]
+        else:
+            holders[column] = name
+    return taken
+
+
+def check_subset_names(names: Collection[str]) -> None:
+    """A subset's name becomes a file's, a folder's and a column's."""
+    taken = taken_names(names)
+    for name in names:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
             raise InputError(f"{name!r} cannot name a subset", hint="Use letters, digits, `.`, `_` and `-`.")
-        if column in taken:
-            raise InputError(
-                f"the subset name {name!r} is taken by {taken[column]!r}", hint="Choose another."
-            )
-        taken[column] = name
+        if name in taken:
+            raise InputError(f"the subset name {name!r} is taken by {taken[name]!r}", hint="Choose another.")
