@@ -17,10 +17,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from r2e_release.images.bases.base_store import fetch_base, resolve_base
-from r2e_release.images.build.builder import BuiltImage, build_image
+from r2e_release.images.build.builder import BuiltImage, build_image, recipe_of
 from r2e_release.images.build_plan import BuildPlan
 from r2e_release.images.dockerfile.planner import plan_image
 from r2e_release.images.image_options import ImageOptions
+from r2e_release.images.stacks.cuts import Chain, plan_sharing
 from r2e_release.images.tools.needs import Provisions
 from r2e_release.runtime.base.errors import TaskError
 from r2e_release.runtime.base.files import read_json, write_json
@@ -67,7 +68,9 @@ def build(files: TaskFiles, options: ImageOptions, store: Path, site: Site) -> B
     pins = {name: resolve_base(name, planned.architecture, options) for name in planned.references}
     for pin in pins.values():
         fetch_base(pin, options, store)
-    return build_image(planned, files, pins, store, site)
+    chain = Chain.of(recipe_of(planned, pins).final)
+    (sharing,) = plan_sharing({"": chain}, layered=options.layout == "layered").values()
+    return build_image(planned, files, pins, store, site, sharing)
 
 
 def build_as(

@@ -16,6 +16,7 @@ class ImageOptions:
     #: tar. In a path, `{arch}` stands for the architecture.
     bases: Mapping[str, str] = field(default_factory=dict)
     registry_mirrors: Mapping[str, str] = field(default_factory=dict)  # registry host -> host or URL
+    layout: Literal["flat", "layered"] = "flat"
     compression: Literal["zstd", "gzip"] = "zstd"
     terminal_tools: bool = True  # add tmux and asciinema where an image lacks them
     verifier_tools: bool = True  # add what common online verifiers would download

@@ -10,7 +10,7 @@ from r2e_release.runtime.model.route import Image
 from r2e_release.runtime.model.sandbox_spec import SandboxSpec
 from r2e_release.runtime.model.taskfiles import FIXED_TIME
 from r2e_release.runtime.sandbox.sandbox import Sandbox
-from r2e_release.runtime.trial.route_sandboxes import image_file
+from r2e_release.runtime.trial.route_sandboxes import image_files
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.wheelhouse.recording_index import RecordingIndex
 
@@ -28,8 +28,10 @@ class Workshop:
 
     def __enter__(self) -> Workshop:
         image = self._image
+        base, *layers = image_files(self._runner.stores, image.pieces)
         spec = SandboxSpec(
-            image=image_file(self._runner.stores, image),
+            image=base,
+            layers=tuple(layers),
             architecture=image.architecture,
             env={**image.env, "PIP_NO_CACHE_DIR": "1", "SOURCE_DATE_EPOCH": str(FIXED_TIME)},
             access=self._index.access(self._runner.site),

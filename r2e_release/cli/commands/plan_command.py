@@ -24,7 +24,7 @@ def plan(config_path: Path, work: Path | None, as_json: bool) -> None:
     With --json, prints one decision per line. Exits with 1 if the minimum is already out of reach.
     """
     config = load_config(config_path)
-    decisions, warnings = task_plans.plan(config, work)
+    decisions, warnings, count = task_plans.plan(config, work)
     for warning in warnings:
         click.echo(f"warning: {plain(warning)}", err=True)
     if as_json:
@@ -38,6 +38,7 @@ def plan(config_path: Path, work: Path | None, as_json: bool) -> None:
     hopefuls = [replace(d, decision="retained") for d in decisions if d.decision == "selected"]
     subsets = draw_subsets(hopefuls, config.select)
     if not as_json:
-        click.echo(f"\nA release needs {config.select.minimum} of the {len(hopefuls)} to pass validation.")
+        click.echo(f"\nDistinct images: {count.images:,}. Bases: {len(count.bases):,}.")
+        click.echo(f"A release needs {config.select.minimum} of the {len(hopefuls)} to pass validation.")
         for name, members in subsets.items():
             click.echo(f"The subset {name} will draw {len(members)} of those that do.")

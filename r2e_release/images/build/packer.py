@@ -11,47 +11,34 @@ from r2e_release.images.pins import ImageConfig
 from r2e_release.images.rootfs.bytecode import restamp_bytecode
 from r2e_release.images.rootfs.paths import FileProblem, Folder
 from r2e_release.runtime.base.files import remove
-from r2e_release.runtime.base.process import run
-from r2e_release.runtime.host.sif import FILESYSTEM_OFFSET, finish_sif
-from r2e_release.runtime.host.squash import processors
+from r2e_release.runtime.host.squash import IMAGE_TIME, pack_sif
 from r2e_release.runtime.layers.changes import walk
+from r2e_release.runtime.layers.stack import Stack
 
-#: The time of every file in an image, 2000-01-01. It differs from that of a task's files, or a solution's
-#: file of the same size would pass for the source of the image's .pyc.
-IMAGE_TIME = 946684800
 METADATA = ".singularity.d"
 
-_COMPRESSORS = {"zstd": ("-comp", "zstd", "-Xcompression-level", "3"), "gzip": ("-comp", "gzip")}
 _MOUNT_POINTS = {"dev": 0o755, "proc": 0o755, "sys": 0o755, "tmp": 0o1777, "var/tmp": 0o1777}
 _BOUND_FILES = ("etc/hosts", "etc/resolv.conf")
 
 
-def pack_image(
-    root: Path, config: ImageConfig, architecture: str, compression: str, mksquashfs: Path, target: Path
-) -> None:
-    """Changes `root`: it gains Apptainer's metadata and mount points, and its .pyc files the fixed time."""
-    root.chmod(0o755)
+def add_metadata(root: Path, config: ImageConfig) -> None:
+    """What Apptainer needs in an image."""
     _add_mount_points(Folder(root))
     _write_metadata(root / METADATA, config)
-    bytecode = []
+
+
+def pack_image(root: Path, config: ImageConfig, architecture: str, compression: str, target: Path) -> None:
+    """Changes `root`: its .pyc files get the fixed time."""
     for path, status in walk(root):
         if stat.S_ISSOCK(status.st_mode):
             (root / path).unlink()
-        elif stat.S_ISREG(status.st_mode) and path.endswith((".pyc", ".pyo")):
-            bytecode.append(path)
-    restamp_bytecode(root, sorted(bytecode), IMAGE_TIME)
-    run(
-        [
-            *(mksquashfs, root, target, "-noappend", "-offset", str(FILESYSTEM_OFFSET)),
-            *_COMPRESSORS[compression],
-            *("-all-root", "-no-xattrs"),
-            *("-mkfs-time", str(IMAGE_TIME), "-all-time", str(IMAGE_TIME)),
-            *(*processors(16), "-mem", "256M"),
-            *("-exit-on-error", "-no-progress", "-quiet"),
-        ],
-        env={name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"},
-    )
-    finish_sif(target, architecture, config.to_oci(), IMAGE_TIME)
+    restamp_bytecode(root, Stack(root, []), IMAGE_TIME)
+    pack_sif(root, target, compression, architecture, config.to_oci())
+
+
+def pack_base(root: Path, architecture: str, compression: str, target: Path) -> None:
+    """The same for every image on these files, whose own layer has its settings."""
+    pack_image(root, ImageConfig(), architecture, compression, target)
 
 
 def _add_mount_points(tree: Folder) -> None:

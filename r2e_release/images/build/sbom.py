@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import re
 import sqlite3
-import stat
 import struct
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from r2e_release import __version__
 from r2e_release.images.rootfs.paths import FileProblem, Folder
-from r2e_release.runtime.layers.changes import walk
+from r2e_release.images.rootfs.traits import PYTHON_METADATA
 from r2e_release.runtime.model.route import Image
 from r2e_release.runtime.trial.wheel_view import normal_name
 
 _LARGEST_DATABASE = 256 << 20
-_PYTHON_METADATA = re.compile(r"(.*-packages)/[^/]+\.(?:dist-info/METADATA|egg-info(?:/PKG-INFO)?)")
 _RPM_FOLDERS = ("var/lib/rpm", "usr/lib/sysimage/rpm")
 _RPM_TAGS = {1000: "name", 1001: "version", 1002: "release", 1022: "arch"}
 
@@ -47,11 +45,12 @@ class Inventory:
     unread: Sequence[str]  # databases in a format that cannot be read here
 
 
-def list_packages(root: Path) -> Inventory:
+def list_packages(root: Path, paths: Iterable[str] = ()) -> Inventory:
+    """`paths` include those of the metadata of Python's packages, so that the root need not be searched."""
     tree = Folder(root)
     found = re.search(r"(?m)^ID=\"?([\w.-]+)", _text(tree, "etc/os-release"))
     system = found[1] if found else "unknown"
-    packages = [*_dpkg(tree, system), *_apk(tree, system), *_python(tree)]
+    packages = [*_dpkg(tree, system), *_apk(tree, system), *_python(tree, paths)]
     unread = []
     for folder in _RPM_FOLDERS:
         try:
@@ -115,9 +114,9 @@ def _apk(tree: Folder, system: str) -> Iterator[Package]:
             yield Package(f"apk/{system}", it["P"], it.get("V", ""), it.get("A", ""))
 
 
-def _python(tree: Folder) -> Iterator[Package]:
-    for path, status in walk(Path(tree.root)):
-        if "-info" in path and stat.S_ISREG(status.st_mode) and (match := _PYTHON_METADATA.fullmatch(path)):
+def _python(tree: Folder, paths: Iterable[str]) -> Iterator[Package]:
+    for path in paths:
+        if (match := PYTHON_METADATA.fullmatch(path)) and tree.link_target(path) is None:
             fields = next(_paragraphs(_text(tree, path)))
             if "Name" in fields:
                 name = normal_name(fields["Name"].strip())

@@ -1,4 +1,4 @@
-"""The step cache: a layer for each RUN or download, with the step's log in its notes.
+"""The step cache: a layer for each RUN, download, blob of a base or set of tools, with its log in its notes.
 
 A step may give other files each time it runs. So each result gets a random token, and later steps are filed
 under that token: two builds that race can never mix one's first step with the other's second.
@@ -10,20 +10,22 @@ import dataclasses
 import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from r2e_release.images.build import tar_steps
+from r2e_release.images.build.root import Root
 from r2e_release.images.rootfs.file_worker import Worker
 from r2e_release.images.rootfs.leftovers import search
 from r2e_release.images.rootfs.paths import FileProblem
-from r2e_release.runtime.base.files import publishing, remove
+from r2e_release.runtime.base.files import publishing, remove, write_json
 from r2e_release.runtime.base.integrity import has_noted_digest, note_digest
 from r2e_release.runtime.base.records import dump, key_of, load
 from r2e_release.runtime.base.turns import turn_at
 from r2e_release.runtime.host import squash
 from r2e_release.runtime.layers import layer
-from r2e_release.runtime.layers.changes import WHITEOUT, Snapshot, compare, take_baseline, take_snapshot
+from r2e_release.runtime.layers.changes import WHITEOUT, Snapshot, compare, take_baseline, take_snapshot, walk
 
 
 @dataclass(frozen=True)
@@ -31,40 +33,69 @@ class StepResult:
     token: str
     log: str
     marked: Sequence[str] = ()  # the changed files that hold one of the marks
+    # Of added tools.
+    env: Mapping[str, str] = field(default_factory=dict)
+    items: tuple[str, ...] = ()
+
+    @classmethod
+    def new(cls, log: str = "", **more: Any) -> StepResult:
+        return cls(os.urandom(16).hex(), log, **more)
 
 
 @dataclass(frozen=True)
 class StepCache:
     store: Path
     worker: Worker
-    forbidden: Sequence[bytes]  # no stored file may hold one of these
-    marks: Sequence[bytes]
+    forbidden: Sequence[bytes] = ()  # no stored file may hold one of these
+    marks: Sequence[bytes] = ()
 
-    def apply(self, key: str, root: Path, work: Callable[[], str], caches: Mapping[str, Path]) -> StepResult:
-        """Change `root` as the step did before, or else by `work`, which returns its log.
+    def apply(
+        self,
+        key: str,
+        root: Root,
+        work: Callable[[], StepResult],
+        caches: Mapping[str, Path] | None = None,
+        narrow: tuple[str, Callable[[Path], bool]] | None = None,
+    ) -> StepResult:
+        """Give `root` one more layer: the one that the step made before, or else what `work` changes.
 
         `caches` are the cache mounts that another step counts on, by id. Their changes are kept too.
+        `narrow` is another key, and a test that a layer must pass or else be filed under that one.
         """
+        caches, keys = caches or {}, (key, narrow[0]) if narrow else (key,)
+        root.settle()
         with turn_at(self._path(key)):
-            if stored := self._replay(key, root, caches):
-                return stored
-            before = {folder: self.worker.call(take_baseline, folder) for folder in (root, *caches.values())}
-            result = StepResult(os.urandom(16).hex(), work())
+            for each in keys:
+                if stored := self._replay(each, root, caches):
+                    return stored
+            before = {folder: self.worker.call(take_baseline, folder) for folder in caches.values()}
+            root.open()
+            result = work()
             for name, folder in caches.items():
                 target = self._path(key_of(result.token, name))
-                self.worker.call(_save, target, result, folder, before[folder], self.forbidden, ())
-            path = self._path(key)
-            return self.worker.call(_save, path, result, root, before[root], self.forbidden, self.marks)
+                self.worker.call(_save_cache, target, result, folder, before[folder], self.forbidden)
+            made = root.settle()[-1]
+            path = self._path(narrow[0] if narrow and not self.worker.call(narrow[1], made) else key)
+            return self.worker.call(_save, path, result, made, self.forbidden, self.marks)
 
-    def _replay(self, key: str, root: Path, caches: Mapping[str, Path]) -> StepResult | None:
+    def _replay(self, key: str, root: Root, caches: Mapping[str, Path]) -> StepResult | None:
         """Changes nothing unless the step and all its caches are there, undamaged."""
-        stored = self.worker.call(_fetch, self._path(key), root)
-        paths = {root: self._path(key)}
-        paths |= {folder: self._path(key_of(stored.token, name)) for name, folder in caches.items() if stored}
-        if not stored or not all(self.worker.call(_fetch, paths[it], it) for it in caches.values()):
+        path = self._path(key)
+        folder = root.place.opened(path) if has_noted_digest(path) else None
+        if folder:
+            stored: StepResult | None = load(StepResult, self.worker.call(layer.read_contents, folder).notes)
+        else:
+            stored = tar_steps.read_result(path, StepResult)
+        paths = {it: self._path(key_of(stored.token, name)) for name, it in caches.items() if stored}
+        if not stored or not all(self.worker.call(_fetch, paths[it], it) for it in paths):
             return None
-        for folder, path in paths.items():
-            self.worker.call(_merge, path, folder)
+        for cache in paths:
+            self.worker.call(_merge, paths[cache], cache)
+        if folder:
+            root.push(folder)
+        else:
+            self.worker.call(tar_steps.replay, path, root.open())
+            root.settle()
         return stored
 
     def _path(self, key: str) -> Path:
@@ -72,29 +103,32 @@ class StepCache:
 
 
 def _save(
-    path: Path,
-    result: StepResult,
-    root: Path,
-    before: Snapshot,
-    forbidden: Sequence[bytes],
-    marks: Sequence[bytes],
+    path: Path, result: StepResult, made: Path, forbidden: Sequence[bytes], marks: Sequence[bytes]
 ) -> StepResult:
-    now = take_snapshot(root)
-    for socket in now.others:  # no layer can hold one, so no image may
-        (root / socket).unlink()
-    change = compare(before, take_snapshot(root) if now.others else now)
-    if reserved := next((it for it in change.written if f"/{WHITEOUT}" in f"/{it}"), None):
+    """`made` is the layer as a folder."""
+    entries = dict(walk(made / "files"))
+    if reserved := next((it for it in sorted(entries) if f"/{WHITEOUT}" in f"/{it}"), None):
         raise FileProblem(f"/{reserved}: no image can hold a name that starts with {WHITEOUT}")
-    files = {now.entries[it].inode: it for it, (mode, _) in change.written.items() if stat.S_ISREG(mode)}
-    result = dataclasses.replace(result, marked=search(root, list(files.values()), forbidden, marks))
+    files = {it.st_ino: name for name, it in sorted(entries.items()) if stat.S_ISREG(it.st_mode)}
+    result = dataclasses.replace(result, marked=search(made / "files", files.values(), forbidden, marks))
+    write_json(made / "layer.json", dataclasses.replace(layer.read_contents(made), notes=dump(result)))
     with publishing(path) as private:
-        layer.save(root, change, private, dump(result))
+        squash.pack(made, private)
         note_digest(private, path)
     return result
 
 
+def _save_cache(
+    path: Path, result: StepResult, cache: Path, before: Snapshot, forbidden: Sequence[bytes]
+) -> None:
+    made = cache.with_suffix(".saved")
+    layer.save_unpacked(cache, compare(before, take_snapshot(cache)), made)
+    _save(path, result, made, forbidden, ())
+    remove(made)
+
+
 def _fetch(path: Path, root: Path) -> StepResult | None:
-    """Unpack the layer beside `root`. None where it is missing or damaged."""
+    """Unpack a cache's layer beside it. None where it is missing or damaged."""
     beside = root.with_suffix(".step")
     remove(beside)
     if not has_noted_digest(path):

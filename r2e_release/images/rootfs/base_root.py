@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from r2e_release.images.pins import BasePin, blob_path
@@ -14,8 +15,8 @@ from r2e_release.runtime.host.squash import processors
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 
 
-def unpack_base(pin: BasePin, store: Path, root: Path, unsquashfs: Path) -> None:
-    for digest in pin.layers:
+def unpack_base(pin: BasePin, blobs: Sequence[str], store: Path, root: Path, unsquashfs: Path) -> None:
+    for digest in blobs:
         blob = blob_path(store, digest)
         if pin.kind != "sif":
             unpack_file(blob, root, whiteouts=pin.kind != "tar")

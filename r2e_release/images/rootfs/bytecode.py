@@ -3,29 +3,47 @@
 from __future__ import annotations
 
 import os
+import stat
 import struct
-from collections.abc import Iterable
 from pathlib import Path
 
-from r2e_release.images.rootfs.paths import FileProblem, Folder
+from r2e_release.images.rootfs.paths import file_identity
+from r2e_release.runtime.layers.changes import walk
+from r2e_release.runtime.layers.stack import Stack
 
 _PYTHON_3_7, _PYTHON_2 = 3392, 20000  # the magic numbers at which the header changed
 
 
-def restamp_bytecode(root: Path, paths: Iterable[str], time: int) -> None:
-    """`paths` are the regular .pyc files under `root`."""
-    tree = Folder(root)
-    stamps: dict[int, tuple[str, int, bool]] = {}  # by inode, as hard links share one header
-    for path in paths:
-        with open(f"{root}/{path}", "rb") as stream:
-            header, inode = stream.read(16), os.fstat(stream.fileno()).st_ino
-        offset = _time_offset(header)
-        if offset is not None and not stamps.get(inode, (path, 0, False))[2]:
-            stamps[inode] = (path, offset, _source_time(tree, path) == header[offset : offset + 4])
-    for path, offset, is_valid in stamps.values():
-        with open(f"{root}/{path}", "r+b") as stream:
+def restamp_bytecode(root: Path, whole: Stack, time: int) -> None:
+    """Of the .pyc files under `root`, which is `whole` or its top layer."""
+    names: dict[object, list[str]] = {}  # hard links share one header
+    for path, status in walk(root):
+        if stat.S_ISREG(status.st_mode) and path.endswith((".pyc", ".pyo")):
+            names.setdefault(file_identity(status) or path, []).append(path)
+    for first, *others in names.values():
+        offset = _time_offset(_header(root / first))
+        if offset is None:
+            continue
+        is_valid = any(is_fresh(whole, path) for path in (first, *others))
+        with (root / first).open("r+b") as stream:
             stream.seek(offset)
             stream.write(struct.pack("<I", time if is_valid else 0))
+        for path in others:  # an overlay has parted them from it
+            (root / path).unlink()
+            os.link(root / first, root / path)
+
+
+def is_fresh(whole: Stack, path: str) -> bool:
+    """Whether the .pyc at `path` names its source's time."""
+    file = whole.source(path)
+    header = _header(file) if file and whole.kind(path) == stat.S_IFREG else b""
+    offset = _time_offset(header)
+    return offset is not None and header[offset : offset + 4] == _source_time(whole, path)
+
+
+def _header(file: Path) -> bytes:
+    with file.open("rb", buffering=0) as stream:
+        return stream.read(16)
 
 
 def _time_offset(header: bytes) -> int | None:
@@ -37,12 +55,10 @@ def _time_offset(header: bytes) -> int | None:
     return None if header[4] & 1 else 8
 
 
-def _source_time(tree: Folder, path: str) -> bytes | None:
+def _source_time(whole: Stack, path: str) -> bytes | None:
     folder, _, name = path.rpartition("/")
     source = path[:-1]
     if folder.rpartition("/")[2] == "__pycache__":
         source = f"{folder}/../{name.partition('.')[0]}.py"
-    try:
-        return struct.pack("<I", int(tree.locate(source).lstat().st_mtime) & 0xFFFFFFFF)
-    except (FileNotFoundError, NotADirectoryError, FileProblem):
-        return None
+    file = whole.source(whole.resolve(source))
+    return struct.pack("<I", int(file.lstat().st_mtime) & 0xFFFFFFFF) if file else None

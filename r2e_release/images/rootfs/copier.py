@@ -12,7 +12,7 @@ from pathlib import Path
 
 from r2e_release.images.dockerfile.syntax import ignore_matcher
 from r2e_release.images.rootfs.chmod import change_mode
-from r2e_release.images.rootfs.paths import FileProblem, Folder, glob, is_folder, is_glob
+from r2e_release.images.rootfs.paths import FileProblem, Folder, file_identity, glob, is_folder, is_glob
 from r2e_release.images.rootfs.unpacker import is_tar, unpack_file
 from r2e_release.runtime.model.task_trees import write_tree
 from r2e_release.runtime.model.taskfiles import TaskFiles
@@ -63,7 +63,7 @@ class _Copier:
     def __init__(self, tree: Folder, rules: CopyRules) -> None:
         self.tree, self.rules = tree, rules
         self.is_excluded = ignore_matcher(rules.exclude)
-        self.linked: dict[int, Path] = {}
+        self.linked: dict[tuple[int, ...], Path] = {}
 
     def contents(self, source: Path) -> None:
         is_new = not os.path.lexists(self.tree.locate(self.rules.destination))
@@ -109,7 +109,8 @@ class _Copier:
             os.mkfifo(target)
             self.describe(target, status)
         elif stat.S_ISREG(status.st_mode):
-            first = self.linked.setdefault(status.st_ino, target) if status.st_nlink > 1 else target
+            identity = file_identity(status)
+            first = self.linked.setdefault(identity, target) if identity else target
             if first == target:
                 shutil.copyfile(source, target)
                 self.describe(target, status)

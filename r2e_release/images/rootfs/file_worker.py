@@ -1,7 +1,8 @@
-"""A process that does one build's file operations as the root of a user namespace.
+"""A process that does builds' file operations as the root of the keeper's user namespace.
 
 Images hold read-only folders and files of mode 000, which their unprivileged owner could neither fill nor
-pack. The process also has a umask of its own, and lets parallel builds use more than one core.
+pack. The process sees the keeper's mounts, and sandboxes see those that it makes. It also has a umask of its
+own, and lets parallel builds use more than one core.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, Self, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 import r2e_release
 from r2e_release.runtime.base.errors import InfrastructureError
@@ -24,25 +25,31 @@ from r2e_release.runtime.host import linux
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, keeper: int) -> None:
+        self.keeper = keeper
         code = str(Path(r2e_release.__file__).parent.parent)
+        places = map(os.path.abspath, (*filter(None, sys.path), code))
         self._process = subprocess.Popen(
-            [sys.executable, "-S", "-X", "utf8", "-c", _START, *filter(None, sys.path), code],
+            [sys.executable, "-S", "-X", "utf8", "-c", _START, str(keeper), *places],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """A call that is under way in another thread raises `InfrastructureError`."""
         self._process.kill()
-        with contextlib.suppress(BrokenPipeError):
-            self._process.communicate()
+        self._process.wait()
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with contextlib.suppress(BrokenPipeError):
+                pipe.close()
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """`function(...)` in the worker. It, its arguments and its result must be picklable."""
@@ -51,20 +58,25 @@ class Worker:
             pickle.dump((function, args, kwargs), self._process.stdin)
             self._process.stdin.flush()
             result, error = pickle.load(self._process.stdout)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError, ValueError):
+            self._process.kill()
             status = describe_status(self._process.wait())
             raise InfrastructureError(f"the process that writes the image's files {status}") from None
+        except BaseException:  # its answer would be taken for the next call's
+            self.close()
+            raise
         if error is not None:
             raise error
         return cast(T, result)
 
 
-def serve() -> None:
+def serve(keeper: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.umask(0o022)
-    if os.getuid() != 0:
-        linux.new_user_namespace(0, 0)
+    for namespace in [os.open(f"/proc/{keeper}/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]:
+        linux.setns(namespace)
+        os.close(namespace)
     while True:
         try:
             function, args, kwargs = pickle.load(sys.stdin.buffer)

@@ -65,6 +65,11 @@ def is_folder(path: Path | str) -> bool:
         return False
 
 
+def file_identity(status: os.stat_result) -> tuple[int, ...] | None:
+    """Equal for the hard links of one file; None if it has none. An overlay repeats inode numbers."""
+    return (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns) if status.st_nlink > 1 else None
+
+
 def resolve(tree: Tree, path: str) -> str:
     """`path` with every link followed, relative to the root. `..` stops at the root."""
     try:

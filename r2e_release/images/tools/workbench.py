@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from r2e_release.images.build import blame
+from r2e_release.images.build.root import Root
 from r2e_release.images.rootfs.paths import FileProblem, Folder
 from r2e_release.images.tools.bundles import TOOLS, WITHOUT_TOOLS, Bundle, Bundles, Unavailable
 from r2e_release.network.host_settings import host_network
@@ -22,20 +23,29 @@ _SECONDS = 3600.0
 
 class Workbench:
     def __init__(
-        self, root: Path, env: Mapping[str, str], architecture: str, store: Path, site: Site
+        self, root: Root, env: Mapping[str, str], architecture: str, store: Path, site: Site
     ) -> None:
         self.bundles = Bundles(store, site, architecture)
         self.env: dict[str, str] = {}  # to set over the image's own
         self.items: list[str] = []  # what was added, and what could not be
         self.log: list[str] = []
-        self._tree = Folder(root)
+        self._root = root
         self._own_env = {"PATH": DEFAULT_PATH, **env}
         self._architecture = architecture
         self._site = site
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The image's, with what the tools have added so far."""
+        return {**self._own_env, **self.env}
+
+    @property
+    def _tree(self) -> Folder:
+        return Folder(self._root.open_here())
+
     @functools.cached_property
     def facts(self) -> dict[str, str]:
-        """What probe.sh says of the image as its Dockerfile left it."""
+        """What probe.sh says of the image."""
         output = self.run("probe.sh")
         if output is None:
             raise Unavailable("the image has no shell")
@@ -53,10 +63,9 @@ class Workbench:
 
     def run(self, script: str, *arguments: str, online: bool = False) -> str | None:
         """A script's standard output; None if it failed through no fault of this machine."""
-        root = Path(self._tree.root)
         with self._site.temporary() as folder:
             spec = SandboxSpec(
-                image=root,
+                image=self._root.open(),
                 in_place=True,
                 architecture=self._architecture,
                 env={**self._own_env, "PATH": self._path},

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release.images.pins import blob_path
+from r2e_release.images.stacks.part_store import PARTS, sketch_path
 from r2e_release.pipeline.commands.overview import overview
 from r2e_release.pipeline.work.ledger import Entry, read_ledger
 from r2e_release.pipeline.work.lock import LOCK_NAME, Lock, read_lock
@@ -65,12 +66,13 @@ def _groups(work: WorkFolder) -> Iterator[tuple[str, Iterable[Path], bool | None
     yield "build steps", stores.images.glob("steps/*"), True
     yield "tasks", root.glob("tasks/*/*"), None
     yield "base images", stores.images.glob("blobs/*"), None
-    yield "images", stores.images.glob("*.sif"), None
+    yield "packs of layers", stores.images.glob(f"{PARTS}/*/*.pack"), True
+    yield "images", [*stores.images.glob("*.sif"), *stores.images.glob(f"{PARTS}/*/*")], None
     yield "wheels", stores.wheels.glob("[0-9a-f]" * 16 + "/*"), None
     yield "trials", work.trials.glob("*/*"), None
     yield "source downloads", work.source_cache.glob("*"), False
     yield "mirrors", stores.mirrors.glob("*"), False
-    others = [path for path in stores.images.glob("*") if path.name not in ("steps", "blobs")]
+    others = [path for path in stores.images.glob("*") if path.name not in ("steps", "blobs", PARTS)]
     yield (
         "records and tools",
         [*others, *stores.wheels.glob("built"), *root.glob("results"), work.smokes, work.prepared],
@@ -94,8 +96,9 @@ def _files_of(work: WorkFolder, entry: Entry) -> Iterator[Path]:
         yield work.task_path(entry.info.sha256)
     for route in entry.routes.values():
         yield journal_path(work.trials, route)
-        for image in route.images.values():
-            yield from (work.stores.images / image.file, index_path(work.trials, image))
+        for part in (part for image in route.images.values() for part in image.pieces):
+            yield from (work.stores.images / part.file, sketch_path(work.stores.images, part))
+            yield index_path(work.trials, part)
 
 
 def clean_scratch(chosen: Path | None, *, dry_run: bool) -> list[Space]:

@@ -12,14 +12,15 @@ import jinja2
 import yaml
 
 from r2e_release.pipeline.config.config import Config
-from r2e_release.pipeline.stages.task_plans import Plans, survey
+from r2e_release.pipeline.stages.task_plans import ImageCount, note_images, survey
 from r2e_release.runtime.base.architecture import host_architecture
 from r2e_release.runtime.base.errors import InputError
-from r2e_release.runtime.model.route import TaskInfo
 from r2e_release.tasks.source_options import SelectOptions, SourceOptions
 
 #: A larger source starts with the buffer and the minimum of the reference release.
 _BUFFER, _MINIMUM = 1280, 1000
+#: Fewer images are left flat: little is saved, and any client runs their SIFs.
+_MANY_IMAGES = 10
 _HUB = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)/?")
 
 
@@ -53,11 +54,8 @@ def starter_configuration(options: SourceOptions | None, folder: Path) -> str:
 def _look_at(options: SourceOptions, folder: Path) -> dict[str, object]:
     config = Config("", options, folder, SelectOptions(buffer=_BUFFER))
 
-    def bases_of(_: TaskInfo, plans: Plans) -> list[str]:
-        return [name for some in plans.values() for plan in some.values() for name in plan.references]
-
-    selection, prepared = survey(config, None, None, bases_of)
-    bases = Counter(name for names in prepared for name in names)
+    selection, prepared = survey(config, None, None, lambda _, plans: note_images(plans))
+    count = ImageCount.of(prepared)
     repositories = Counter(decision.repository for decision in selection.decisions if decision.repository)
     large = len(selection.decisions) > _BUFFER
     origin = options.path.name.partition(".")[0] if options.path else options.subdirectory or options.hub
@@ -73,7 +71,8 @@ def _look_at(options: SourceOptions, folder: Path) -> dict[str, object]:
         "buffer": _BUFFER if large else None,
         "minimum": min(_MINIMUM, max(1, len(prepared) * _MINIMUM // _BUFFER)) if large else 1,
         "repositories": [name for name, _ in repositories.most_common()],
-        "bases": [name for name, _ in bases.most_common()],
+        "bases": [name for name, _ in count.bases.most_common()],
+        "layered": count.images if count.images >= _MANY_IMAGES else None,
     }
 
 

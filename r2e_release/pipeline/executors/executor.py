@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from r2e_release.images.build.yard import yard_of
+from r2e_release.images.stacks.part_store import PARTS
 from r2e_release.pipeline.executors.capacity import parallel_jobs
 from r2e_release.pipeline.work.progress import Progress
 from r2e_release.pipeline.work.work_folder import WorkFolder
@@ -38,7 +40,8 @@ class Node:
             require_width(min(self._parallel, len(jobs) or self._parallel))
             return self._parallel
         builds = any(job.builds_image for job in jobs)
-        return parallel_jobs(self.runner.site, self.work.stores.images.glob("*.sif"), builds=builds)
+        sifs = (*self.work.stores.images.glob("*.sif"), *self.work.stores.images.glob(f"{PARTS}/*/*.sif"))
+        return parallel_jobs(self.runner.site, sifs, builds=builds)
 
     @property
     def runner(self) -> Runner:
@@ -47,6 +50,11 @@ class Node:
             if self._runner is None:
                 self._runner = Runner(Site.open(self.scratch), self.work.stores)
             return self._runner
+
+    def tidy(self) -> None:
+        """Between runs of jobs: free what builds kept for each other."""
+        if self._runner:
+            yard_of(self._runner.site).clear()
 
     def require_open(self) -> None:
         if self._closed:
@@ -89,6 +97,9 @@ class Job(ABC, Generic[R]):
 
 class Executor(ABC):
     """Runs jobs, and tries again after faults of the machine."""
+
+    #: Whether jobs may run on different nodes, where they cannot wait for each other.
+    spreads: ClassVar[bool] = False
 
     def __init__(self, work: WorkFolder, progress: Progress, retries: int) -> None:
         self.work = work

@@ -11,6 +11,9 @@ from typing import Any
 from r2e_release.images.build.builder import BuiltImage, build_image, is_whole
 from r2e_release.images.build_plan import BuildPlan
 from r2e_release.images.pins import BasePin
+from r2e_release.images.stacks.cuts import UNSHARED, Sharing
+from r2e_release.images.stacks.packs import make_pack
+from r2e_release.images.stacks.part_store import has_parts
 from r2e_release.pipeline.executors.executor import Job, Node
 from r2e_release.pipeline.work.failure_store import Failure, recall_failure, remember_failure
 from r2e_release.pipeline.work.work_folder import WorkFolder
@@ -19,7 +22,7 @@ from r2e_release.runtime.base.errors import TaskError
 from r2e_release.runtime.base.integrity import has_digest
 from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.materialize.smoke import Smoke
-from r2e_release.runtime.model.route import Image, Route
+from r2e_release.runtime.model.route import Image, Part, Route
 from r2e_release.runtime.model.sandbox_spec import Profile
 from r2e_release.validation.grading_options import PLAIN, GradingOptions
 from r2e_release.validation.journal import read_journal
@@ -39,16 +42,18 @@ class ImageJob(Job[BuiltImage | Failure]):
     pins: Mapping[str, BasePin]
     task_sha256: str  # any task with this build context
     relayed: tuple[str, ...] = ()  # the hosts that a relay allows
+    sharing: Sharing = UNSHARED
     needs_network = True
     builds_image = True
 
     @property
     def key(self) -> str:
-        return self.build_key
+        """Where an image is cut changes none of its files."""
+        return key_of(self.build_key, "layered") if self.sharing.layered else self.build_key
 
     @property
     def label(self) -> str:
-        return f"build_{self.key[:16]}"
+        return f"build_{self.build_key[:16]}"
 
     @property
     def _failure_key(self) -> str:
@@ -63,7 +68,9 @@ class ImageJob(Job[BuiltImage | Failure]):
             if path.exists() and not has_digest(path, earlier.image.sha256):
                 work.note_damage(earlier.image.sha256)
         try:
-            built = build_image(self.plan, files, self.pins, work.stores.images, node.runner.site)
+            built = build_image(
+                self.plan, files, self.pins, work.stores.images, node.runner.site, self.sharing
+            )
         except TaskError as error:
             return remember_failure(work, self._failure_key, error).reason
         work.save_result("images", self.key, built)
@@ -74,6 +81,30 @@ class ImageJob(Job[BuiltImage | Failure]):
         if built and is_whole(work.stores.images, built.image):
             return built
         return recall_failure(work, self._failure_key)
+
+
+@dataclass(frozen=True)
+class PackJob(Job[Part]):
+    layers: tuple[Part, ...]
+    compression: str
+    builds_image = True
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self)
+
+    @property
+    def label(self) -> str:
+        return f"{len(self.layers)} layers"
+
+    def run(self, node: Node) -> str:
+        pack = make_pack(self.layers, self.compression, node.work.stores.images, node.runner.site)
+        node.work.save_result("packs", self.key, pack)
+        return "packed"
+
+    def result(self, work: WorkFolder) -> Part | None:
+        pack = work.result("packs", self.key, Part)
+        return pack if pack and has_parts(work.stores.images, [pack]) else None
 
 
 @dataclass(frozen=True)
@@ -195,5 +226,5 @@ class SmokeJob(Job[Smoke]):
 
 
 JOB_KINDS: dict[str, type[Job[Any]]] = {
-    kind.__name__: kind for kind in (ImageJob, WheelsJob, ValidateJob, SmokeJob)
+    kind.__name__: kind for kind in (ImageJob, PackJob, WheelsJob, ValidateJob, SmokeJob)
 }

@@ -50,6 +50,7 @@ def run_jobs(
     wanted = itertools.takewhile(lambda _: not broken, jobs)
     # Closing the node ends the running trials at once, and they store nothing.
     run_each(run, wanted, report, width=node.parallel(jobs), retries=retries, cancel=node.close)
+    node.tidy()
 
 
 class LocalExecutor(Executor):

@@ -1,4 +1,4 @@
-"""images: one SIF per distinct build input, and a route from each task to its own."""
+"""images: one image per distinct build input, and a route from each task to its own."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from r2e_release.images.build.builder import BuiltImage, build_key, sbom_path
+from r2e_release.images.build.builder import BuiltImage, recipe_key, recipe_of, sbom_path
+from r2e_release.images.pins import BasePin
+from r2e_release.images.stacks.cuts import Chain, plan_sharing, rounds
 from r2e_release.mirrors.tags import tag_keys
 from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.executors.executor import Executor
 from r2e_release.pipeline.executors.jobs import ImageJob
 from r2e_release.pipeline.stages.fetch_stage import base_name
+from r2e_release.pipeline.stages.size_forecast import forecast
 from r2e_release.pipeline.stages.task_plans import Plans
 from r2e_release.pipeline.work.failure_store import RETRY_HINT, Failure
 from r2e_release.pipeline.work.ledger import Entry
@@ -33,12 +37,15 @@ def images(
     bases: Mapping[str, LockedBase],
     config: Config,
     executor: Executor,
+    out: Path | None = None,
 ) -> tuple[list[Entry], list[ImageSource]]:
-    """The entries with their routes, and the images that were built."""
+    """The entries with their routes, and the images that were built. `out` is where the release will go."""
     work, progress = executor.work, executor.progress
     relayed = config.slurm.relay.allow if config.slurm.relay else ()
     jobs: dict[int, ImageJob] = {}  # by the identity of a plan, which tasks share
     failures: dict[str, Failure] = {}  # each task's first
+    chains: dict[str, Chain] = {}  # by build key
+    starts: dict[str, BasePin | None] = {}
     uses = []
     for task in (entry.task for entry in entries):
         for architecture, some in plans[task.task_id].items():
@@ -46,18 +53,34 @@ def images(
                 if id(plan) not in jobs:
                     pins = {name: bases[base_name(architecture, name)].pin for name in plan.references}
                     try:
-                        jobs[id(plan)] = ImageJob(build_key(plan, pins), plan, pins, task.sha256, relayed)
+                        recipe = recipe_of(plan, pins)
                     except TaskError as error:
                         failures.setdefault(task.task_id, Failure.of(error))
                         continue
+                    key = recipe_key(plan, recipe)
+                    jobs[id(plan)] = ImageJob(key, plan, pins, task.sha256, relayed)
+                    chains[key], starts[key] = Chain.of(recipe.final), recipe.final.base
                 uses.append((task, architecture, context, id(plan)))
-    for warning in image_warnings(len({job.build_key for job in jobs.values()})):
+    layout = config.images.layout
+    for warning in image_warnings(len(chains), layout):
         progress.warn(warning)
-    # The executor runs the last of the jobs for one image. So the longest timeout is sorted last.
-    jobs = dict(sorted(jobs.items(), key=lambda item: item[1].plan.timeout_sec))
-    if any(isinstance(job.result(work), Failure) for job in jobs.values()):
+    sharing = plan_sharing(chains, layered=layout == "layered")
+    # Images that begin alike are neighbours, so that a node unpacks each base once. The executor runs the
+    # last of the jobs for one image, so the longest timeout is sorted last.
+    order = sorted(jobs, key=lambda it: (chains[jobs[it].build_key].keys, jobs[it].plan.timeout_sec))
+    jobs = {it: replace(jobs[it], sharing=sharing[jobs[it].build_key]) for it in order}
+    by_key = {job.build_key: job for job in jobs.values()}
+    stored = {key: type(job.result(work)) for key, job in by_key.items()}
+    if Failure in stored.values():
         progress.note(f"some images failed in an earlier build; {RETRY_HINT}")
-    found = executor.results("images", list(jobs.values()), tolerate_faults=config.validate.tolerates_faults)
+    built = [starts[key] for key in stored if stored[key] is BuiltImage]
+    forecast(starts.values(), built, layout, work.stores.images, out, progress)
+    tolerate = config.validate.tolerates_faults
+    if executor.spreads and layout == "layered":
+        missing = (key for key in stored if stored[key] not in (BuiltImage, Failure))
+        for keys in rounds({key: [chains[key].keys[at] for at in sharing[key].cuts] for key in missing}):
+            executor.results("shared layers", [by_key[key] for key in keys], tolerate_faults=tolerate)
+    found = executor.results("images", list(jobs.values()), tolerate_faults=tolerate)
     results = dict(zip(jobs, found, strict=True))
 
     sources: dict[str, ImageSource] = {}
@@ -68,7 +91,9 @@ def images(
             image = result.image
             routed.setdefault((task.task_id, architecture), {})[context] = image
             sbom, files = sbom_path(work.stores.images, image), partial(_context, work, task.sha256, context)
-            sources.setdefault(image.file, ImageSource(image, result.log, result.provided, sbom, files))
+            sources.setdefault(
+                image.file, ImageSource(image, result.log, result.provided, sbom, files, result.pip)
+            )
             for warning in result.warnings:
                 progress.warn(f"{image.file}: {warning}")
         else:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from r2e_release.images.stacks.packs import in_pack, plan_packs
 from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.executors.executor import Executor
-from r2e_release.pipeline.executors.jobs import SmokeJob
+from r2e_release.pipeline.executors.jobs import PackJob, SmokeJob
 from r2e_release.pipeline.stages.shipped_config import local_inputs, shipped_configuration
 from r2e_release.pipeline.work.ledger import Entry
 from r2e_release.pipeline.work.lock import Lock
@@ -20,6 +21,7 @@ from r2e_release.release.write.release_writer import write_release
 from r2e_release.runtime.base.files import remove
 from r2e_release.runtime.base.records import dump
 from r2e_release.runtime.materialize.smoke import Smoke
+from r2e_release.runtime.model.route import Image, Part
 from r2e_release.tasks.decision import Decision
 from r2e_release.tasks.select.selection import draw_subsets
 from r2e_release.tasks.task import Change
@@ -51,9 +53,13 @@ def package(
     made: Harvest, config: Config, inheritance: Inheritance | None, executor: Executor, out: Path | None
 ) -> None:
     """With no `out`, the unproven release stays in the work folder, to be looked at."""
-    executor.progress.stage("package")
     work = executor.work
     contents = _contents(made, config, inheritance, work, out)
+    images = {
+        it.file: it for some in contents.routes.values() for route in some for it in route.images.values()
+    }
+    contents = replace(contents, packed=_packed(images.values(), config, executor))
+    executor.progress.stage("package")
     unsealed = work.root / "unsealed"
     remove(unsealed)
     if out is None:
@@ -65,7 +71,18 @@ def package(
         job = SmokeJob(folder, (work.root, *filter(Path.exists, local_inputs(config))))
         (smoke,) = executor.results("smoke", [job])
         assert isinstance(smoke, Smoke)
-        seal_release(folder, out, smoke, cache=work.smokes)
+        seal_release(folder, out, smoke, cache=work.smokes, store=work.stores.images)
+
+
+def _packed(images: Iterable[Image], config: Config, executor: Executor) -> dict[Part, Part]:
+    """Where each layer is in the release, unless it ships by itself."""
+    layers = {layer for image in images for layer in image.parts[1:]}
+    packs = plan_packs(layers, executor.work.stores.images)
+    jobs = [PackJob(pack, config.images.compression) for pack in packs if len(pack) > 1]
+    made = zip(jobs, executor.results("packs", jobs) if jobs else (), strict=True)
+    return {
+        layer: in_pack(layer, pack) for job, pack in made if isinstance(pack, Part) for layer in job.layers
+    }
 
 
 def _contents(

@@ -41,6 +41,8 @@ def shipped_configuration(config: Config, lock: Lock, tasks: Iterable[TaskInfo])
     del data["folder"], data["slurm"], data["images"]["registry_mirrors"]
     if config.grading == PLAIN:
         del data["grading"]
+    if config.images.layout == "flat":
+        del data["images"]["layout"]
     if not config.validate.strength:
         del data["validate"]["strength"]
     data["select"]["except"] = data["select"].pop("except_")

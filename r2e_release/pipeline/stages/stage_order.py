@@ -125,10 +125,10 @@ def run_build(
             left, bases = fetch(left, patched.plans, config, folder, locking, progress)
             left = settle(left, used := replace(used, bases=bases))
         if "images" in wanted:
-            left, built = images(left, patched.plans, used.bases, config, executor)
+            left, built = images(left, patched.plans, used.bases, config, executor, out)
             left = settle(left, used)
         if "wheelhouse" in wanted:
-            left, wheels = wheelhouse(left, patched.installing, config, locking, executor)
+            left, wheels = wheelhouse(left, patched.installing, built, config, locking, executor)
             left = settle(left, used := used.with_wheels(wheels.by_job))
         if "validate" in wanted:
             left, validations = validate(left, config.validate, config.grading, executor, retry_failed)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +32,8 @@ T = TypeVar("T")
 
 #: By architecture, then by the context of each container.
 Plans = dict[str, dict[str, BuildPlan]]
+#: The bases of each of a task's images, by a key of its plan.
+ImageNote = dict[str, tuple[str, ...]]
 
 
 def prepare_task(task_id: str, files: TaskFiles, config: Config) -> tuple[Task, tuple[Change, ...], Plans]:
@@ -77,15 +81,28 @@ def survey(
     return selection, [notes[d.task_id] for d in selection.decisions if d.decision == "selected"]
 
 
-def plan(config: Config, work: Path | None = None) -> tuple[list[Decision], Sequence[str]]:
+@dataclass(frozen=True)
+class ImageCount:
+    """Distinct images and bases. Plans that differ only in what is never built count twice."""
+
+    images: int
+    bases: Counter[str]  # by FROM reference: the images that name it
+
+    @classmethod
+    def of(cls, notes: Iterable[ImageNote]) -> ImageCount:
+        images = {key: references for note in notes for key, references in note.items()}
+        return cls(len(images), Counter(name for references in images.values() for name in references))
+
+
+def note_images(plans: Plans) -> ImageNote:
+    return {key_of(plan): plan.references for some in plans.values() for plan in some.values()}
+
+
+def plan(config: Config, work: Path | None = None) -> tuple[list[Decision], Sequence[str], ImageCount]:
     """A decision for every source task, with `selected` where a build would go on, and the warnings."""
-
-    def note(task: TaskInfo, plans: Plans) -> tuple[TaskInfo, list[str]]:
-        return task, [key_of(plan) for some in plans.values() for plan in some.values()]
-
     lock = read_lock(config.folder / LOCK_NAME)
-    selection, notes = survey(config, work, lock.source_pin(config.source) if lock else None, note)
-    # An upper bound: plans that differ only in what is never built share an image.
-    images = len({key for _, keys in notes for key in keys})
-    warnings = [*selection.warnings, *mirror_warnings([task for task, _ in notes]), *image_warnings(images)]
-    return list(selection.decisions), warnings
+    pin = lock.source_pin(config.source) if lock else None
+    selection, notes = survey(config, work, pin, lambda task, plans: (task, note_images(plans)))
+    count = ImageCount.of(images for _, images in notes)
+    warnings = [*selection.warnings, *mirror_warnings([task for task, _ in notes])]
+    return list(selection.decisions), [*warnings, *image_warnings(count.images, config.images.layout)], count

@@ -43,5 +43,20 @@ def write_card(release: Release) -> None:
         ],
     }
     header = yaml.safe_dump(front_matter, sort_keys=False)
-    card = render("card.md", front_matter=header, harbor=harbor_version, **facts(release))
+    card = render(
+        "card.md", front_matter=header, harbor=harbor_version, layers=_layers(release), **facts(release)
+    )
     write_bytes(release.root / layout.CARD, card.encode())
+
+
+def _layers(release: Release) -> dict[str, int] | None:
+    """The counts and the size of what layered images are made of."""
+    stacks = [image.parts for image in release.images.values() if image.parts]
+    files = {part.file for parts in stacks for part in parts}
+    found = {
+        "bases": len({parts[0] for parts in stacks}),
+        "count": len({part for parts in stacks for part in parts[1:]}),
+        "files": len(files),
+        "size": sum((release.root / layout.IMAGES / file).stat().st_size for file in files),
+    }
+    return found if stacks else None

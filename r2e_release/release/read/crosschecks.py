@@ -14,7 +14,11 @@ from r2e_release.release.records.subsets import subset_column
 from r2e_release.release.records.verdict_rows import count_levels, grading_columns
 from r2e_release.runtime.base.text import some
 from r2e_release.runtime.materialize.checksums import Problem
+from r2e_release.runtime.materialize.smoke import smoke_groups
 from r2e_release.runtime.model import layout
+from r2e_release.runtime.model.route import Route
+from r2e_release.runtime.model.rows import route_from_row
+from r2e_release.runtime.model.samples import MOST_SAMPLES
 from r2e_release.runtime.model.taskfiles import to_tar
 from r2e_release.validation.sealing.plan_search import NOP, ORACLE
 
@@ -40,12 +44,15 @@ def crosscheck(release: Release) -> Iterator[Problem]:
         yield from _some(layout.subset_path(name), "not retained", set(members) - retained)
         if len(set(members)) != release.manifest["subsets"][name]:
             yield Problem("inconsistent", layout.subset_path(name), f"{layout.MANIFEST} gives another size")
-    yield from _check_routes(release, routes, retained)
+    unroutable = list(_check_routes(release, routes, retained))
+    yield from unroutable
     first = {row["task_id"]: row for row in routes if row["architecture"] == release.architectures[0]}
     yield from _check_tasks(release, first, subsets)
     yield from _check_trials(release, retained, routes)
     yield from _check_grading(release, routes)
-    yield from _check_smoke(release, routes)
+    yield from _check_smoke(
+        release, [] if unroutable else [route_from_row(it, release.images) for it in routes]
+    )
 
 
 def _some(path: str, what: str, culprits: Iterable[str]) -> Iterator[Problem]:
@@ -121,6 +128,9 @@ def _check_grading(release: Release, routes: Sequence[Row]) -> Iterator[Problem]
     if release.manifest["format_version"] == layout.PLAIN_VERSION:
         planned = (row["task_id"] for row in routes if "grading" in row)
         yield from _some(layout.ROUTING, f"a grading plan in format version {layout.PLAIN_VERSION}", planned)
+    if release.manifest["format_version"] < layout.FORMAT_VERSION:
+        layered = (file for file, image in release.images.items() if image.parts)
+        yield from _some(layout.MANIFEST, f"layered, before format version {layout.FORMAT_VERSION}", layered)
     verdicts = list(release.verdicts())
     shown = {(it.task_id, it.architecture): it.grading_level or "plain" for it in verdicts}
     other = (
@@ -131,18 +141,16 @@ def _check_grading(release: Release, routes: Sequence[Row]) -> Iterator[Problem]
         yield Problem("inconsistent", layout.SUMMARY, f"the verdicts count the levels {levels}")
 
 
-def _check_smoke(release: Release, routes: Sequence[Row]) -> Iterator[Problem]:
+def _check_smoke(release: Release, routes: Sequence[Route]) -> Iterator[Problem]:
     smoke = release.document(layout.SMOKE)
     if (smoke["oracle_passed"], smoke["nop_passed"], smoke["exceptions"]) != (smoke["tasks"], 0, 0):
         yield Problem("inconsistent", layout.SMOKE, "the smoke did not pass")
     tried = {(trial["task_id"], trial["architecture"]) for trial in smoke["trials"]}
-
-    def groups(rows: Iterable[Row]) -> set[str]:
-        return {name for row in rows for name in (row["repository"] or "(none)", *row["images"].values())}
-
-    def levels(rows: Iterable[Row]) -> set[str]:
-        return {f"{_level(row)} on {row['architecture']}" for row in rows if "grading" in row}
-
-    smoked = [row for row in routes if (row["task_id"], row["architecture"]) in tried]
-    yield from _some(layout.SMOKE, "no task of this repository or image", groups(routes) - groups(smoked))
-    yield from _some(layout.SMOKE, "no task of this level of grading", levels(routes) - levels(smoked))
+    groups = smoke_groups(routes)
+    smoked = (
+        it
+        for it, route in zip(groups, routes, strict=True)
+        if (route.task.task_id, route.image.architecture) in tried
+    )
+    if smoke["tasks"] < MOST_SAMPLES:
+        yield from _some(layout.SMOKE, "no task of", set[str]().union(*groups).difference(*smoked))

@@ -63,7 +63,7 @@ def verify(path: Path) -> list[Problem]:
 
 
 def _is_bulk(path: str) -> bool:
-    return path.endswith((".sif", ".pack", ".pack.xz", ".tar"))
+    return path.endswith((".sif", ".layer", ".pack", ".pack.xz", ".tar"))
 
 
 def _check_manifests(release: Release, damaged: set[str]) -> list[Problem]:
@@ -90,7 +90,9 @@ def _check_manifests(release: Release, damaged: set[str]) -> list[Problem]:
 def _check_listing(release: Release, digests: Mapping[str, str]) -> Iterator[Problem]:
     """Compare SHA256SUMS with the manifest, in case it was rewritten after a file changed or went missing."""
     named = dict(release.manifest["digests"])
-    named |= {f"{layout.IMAGES}/{file}": image.sha256 for file, image in release.images.items()}
+    named |= {
+        f"{layout.IMAGES}/{it.file}": it.sha256 for image in release.images.values() for it in image.pieces
+    }
     for path in sorted({*_REQUIRED, *named, *map(layout.subset_path, release.subsets)}):
         if path not in digests:
             yield Problem("missing", path, f"{layout.CHECKSUMS} does not list it")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from r2e_release.runtime.model.results import RewardRule
-from r2e_release.runtime.model.route import Image, Route, Stores, TaskInfo
+from r2e_release.runtime.model.route import Image, Part, Route, Stores, TaskInfo
 from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.tasks.decision import Decision
 from r2e_release.tasks.source_options import SourcePin
@@ -26,6 +26,7 @@ class ImageSource:
     provided: tuple[str, ...] = ()  # what the build added to the Dockerfile's result
     sbom: Path | None = None
     context: Callable[[], TaskFiles] = dict  # gives the Dockerfile and the files beside it
+    pip: str = ""  # as in `BuiltImage`
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ReleaseContents:
     #: (task id, architecture) -> the agent's SIF, for tasks that were tried and excluded.
     excluded_images: Mapping[tuple[str, str], str] = field(default_factory=dict)
     images: Sequence[ImageSource] = ()
+    packed: Mapping[Part, Part] = field(default_factory=dict)  # the layers that ship in packs, and where
     history: str = "commit"  # of the mirrors
     #: `Image.file` -> the wheels of `wheelhouse.requirements` and of the bridges, named as in `Route.wheels`.
     image_wheels: Mapping[str, Sequence[str]] = field(default_factory=dict)

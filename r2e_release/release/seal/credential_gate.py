@@ -9,11 +9,12 @@ import math
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from r2e_release.archives.walker import Member, Walker
+from r2e_release.images.stacks.part_store import searchable_parts
 from r2e_release.release.read.release import Release
 from r2e_release.runtime.base.errors import GateError, InfrastructureError
 from r2e_release.runtime.base.files import remove, write_bytes
@@ -24,6 +25,7 @@ from r2e_release.runtime.host.squash import filesystem_offset, processors
 from r2e_release.runtime.materialize.checksums import read_checksums
 from r2e_release.runtime.mirrors.mirror import unpack_mirrors
 from r2e_release.runtime.model import layout
+from r2e_release.runtime.model.route import Image
 from r2e_release.secrets.known_secrets import builders_credentials
 from r2e_release.secrets.mask import URL_PASSWORD
 from r2e_release.secrets.search import texts_in
@@ -35,12 +37,14 @@ _SEARCH_VERSION = 3  # raise it when a search finds more, so that files are sear
 _UNMASKED = (layout.CONFIGURATION, layout.LOCK, layout.SOURCE)
 
 
-def refuse_credentials(release: Release, cache: Path | None = None) -> None:
+def refuse_credentials(release: Release, cache: Path | None = None, store: Path | None = None) -> None:
     """Raise `GateError`, which says where each credential is, but never its value."""
     found = [*_urls_with_passwords(release)]
     try:
         if secrets := builders_credentials():
-            found += Scanner(secrets, cache).release(release.root)
+            scanner = Scanner(secrets, cache)
+            clean = {it.sha256 for it in release.images.values() if store and scanner.clears_twin(it, store)}
+            found += scanner.release(release.root, clean)
     except OSError as error:
         raise InfrastructureError(
             f"no release was sealed, because the search for credentials failed: {error}",
@@ -80,9 +84,18 @@ class Scanner:
         joined = b"\0".join(sorted(self._secrets))
         self._fingerprint = hashlib.scrypt(joined, salt=b"r2e-release", n=1 << 14, r=8, p=1).hex()
 
-    def release(self, root: Path) -> Iterator[str]:
+    def clears_twin(self, image: Image, store: Path) -> bool:
+        """Whether a flat image's files are in parts that it shares with others, and those are clean."""
+        parts = searchable_parts(store, image)
+        searches = (self._once(part.sha256, self._image(store / part.file, part.file)) for part in parts)
+        return parts != image.pieces and not any(searches)
+
+    def release(self, root: Path, clean: Container[str] = ()) -> Iterator[str]:
+        """Files with a digest in `clean` are passed over."""
         digests = read_checksums(root)
         for path, digest in digests.items():
+            if digest in clean:
+                continue
             if path.startswith(f"{layout.IMAGES}/"):
                 yield from self._once(digest, self._image(root / path, path))
             elif path.startswith("wheelhouse/") or path.endswith(".pack.xz"):

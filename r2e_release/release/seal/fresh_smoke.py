@@ -22,6 +22,7 @@ from r2e_release.runtime.host.programs import find_apptainer
 from r2e_release.runtime.host.scratch import SCRATCH_HINT
 from r2e_release.runtime.materialize.checksums import read_checksums
 from r2e_release.runtime.materialize.release_folder import ReleaseFolder
+from r2e_release.runtime.materialize.selection import Selection, select
 from r2e_release.runtime.materialize.smoke import SMOKE_FILE, Smoke, choose_tasks
 from r2e_release.runtime.mirrors.mirror import read_pins
 from r2e_release.runtime.model import layout
@@ -53,7 +54,11 @@ def smoke_release(
     release = ReleaseFolder.open(folder)
     places = _trial_paths(release, cache)
     with Site.open(scratch) as site, site.temporary() as fresh:
-        _copy_release(folder, fresh / "release")
+        for architecture, by_task in places.items():
+            _copy_release(select(folder, None, by_task, architecture), fresh / "release")
+        write_json(
+            fresh / "chosen.json", sorted({task_id for by_task in places.values() for task_id in by_task})
+        )
         # In a user namespace, a setuid Apptainer would lose the privilege that it needs.
         setuid = site.profile(release.architectures[0]).privilege == "setuid"
         isolation = [] if setuid else _isolation([*hidden, folder], fresh)
@@ -80,14 +85,17 @@ def smoke_release(
     return whole
 
 
-def _copy_release(folder: Path, copy: Path) -> None:
+def _copy_release(selection: Selection, copy: Path) -> None:
+    """What a user who wants only those tasks would download. An image is only read, so it may be a link."""
+    folder = selection.folder.root
     try:
-        for path in (*read_checksums(folder), layout.CHECKSUMS):
-            copy_file(folder / path, copy / path)
+        for path in (*filter(selection.needs, read_checksums(folder)), layout.CHECKSUMS):
+            if not (copy / path).exists():
+                copy_file(folder / path, copy / path, may_link=path.startswith(f"{layout.IMAGES}/"))
     except OSError as error:
         raise InfrastructureError(
             f"cannot copy the release for its smoke: {error}",
-            hint=f"The smoke needs scratch space of twice the release's size. {SCRATCH_HINT}",
+            hint=f"The smoke needs scratch space for its tasks' images, mirrors and wheels. {SCRATCH_HINT}",
         ) from error
 
 
@@ -145,7 +153,12 @@ def _materialize(
     """Run the shipped script. With no task to try, it only materializes."""
     runtime = fresh / "runtime"
     command = [*isolation, *_PYTHON, str(fresh / "release" / layout.SCRIPT)]
-    command += [f"--runtime-root={runtime}", f"--emulate={architecture}"]
+    command += [
+        f"--runtime-root={runtime}",
+        f"--emulate={architecture}",
+        "--link",
+        f"--tasks={fresh / 'chosen.json'}",
+    ]
     if task_ids:
         write_json(fresh / "tasks.json", task_ids)
         command += [f"--smoke-tasks={fresh / 'tasks.json'}", f"--scratch={fresh / 's'}", f"--jobs={jobs}"]

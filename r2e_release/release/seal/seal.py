@@ -16,8 +16,13 @@ from r2e_release.runtime.materialize.smoke import Smoke
 from r2e_release.runtime.model import layout
 
 
-def seal_release(folder: Path, out: Path, smoke: Smoke, cache: Path | None = None) -> None:
-    """`folder` is what `write_release` filled, beside `out`. `cache` records scanned images."""
+def seal_release(
+    folder: Path, out: Path, smoke: Smoke, cache: Path | None = None, store: Path | None = None
+) -> None:
+    """`folder` is what `write_release` filled, beside `out`.
+
+    `cache` records scanned images, and `store` is where they were built.
+    """
     if smoke.failures() or not smoke.trials:
         raise GateError(f"no release was sealed, because its smoke did not pass: {smoke}")
     release = open_release(folder)
@@ -26,5 +31,5 @@ def seal_release(folder: Path, out: Path, smoke: Smoke, cache: Path | None = Non
     write_report(release)
     added = (layout.SMOKE, layout.CARD, layout.REPORT)
     write_checksums(folder, {path: sha for path, sha in read_checksums(folder).items() if path not in added})
-    refuse_credentials(release, cache)
+    refuse_credentials(release, cache, store)
     publish(folder, out)

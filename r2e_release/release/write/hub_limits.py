@@ -11,8 +11,10 @@ from r2e_release.runtime.model.route import TaskInfo
 MOST_IN_A_FOLDER = 10_000
 
 
-def image_warnings(count: int) -> list[str]:
-    return _warnings({layout.IMAGES: count})
+def image_warnings(count: int, image_layout: str) -> list[str]:
+    """Layered images have no such limit: their parts are few, and spread over folders."""
+    warnings = _warnings({layout.IMAGES: count}) if image_layout == "flat" else []
+    return [f"{warning} Nor has `images.layout: layered`." for warning in warnings]
 
 
 def mirror_warnings(tasks: Iterable[TaskInfo]) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,17 @@ from r2e_release.release.records.evidence import (
     summarize,
     write_evidence,
 )
-from r2e_release.release.records.release_contents import ImageSource, ReleaseContents
+from r2e_release.release.records.release_contents import ReleaseContents
 from r2e_release.release.records.subsets import CLEAN, check_subset_names
 from r2e_release.release.records.verdict_rows import grading_columns
+from r2e_release.release.write.image_writer import write_images
 from r2e_release.release.write.shipped_code import shipped_code
 from r2e_release.runtime.base.errors import GateError
 from r2e_release.runtime.base.files import write_bytes, write_json, write_jsonl
-from r2e_release.runtime.base.records import dump
+from r2e_release.runtime.base.records import dump, load
 from r2e_release.runtime.materialize.checksums import read_checksums, write_checksums
 from r2e_release.runtime.model import layout
-from r2e_release.runtime.model.route import Route
+from r2e_release.runtime.model.route import Image, Route
 from r2e_release.runtime.model.rows import route_row
 from r2e_release.runtime.model.task_trees import copy_file
 from r2e_release.secrets.mask import Masker
@@ -74,7 +74,7 @@ def write_release(contents: ReleaseContents, folder: Path) -> None:
     for name, task_ids in subsets.items():
         rows = ({"task_id": task_id, "repository": repositories[task_id]} for task_id in sorted(task_ids))
         write_jsonl(folder / layout.subset_path(name), rows)
-    images = _write_images(contents, folder, routes, mask)
+    images = write_images(contents, folder, mask)
     _write_wheelhouse(contents, folder, routes)
     _write_mirrors(contents, folder, routes)
     for path, source in shipped_code().items():
@@ -113,35 +113,6 @@ def _write_decisions(
     write_jsonl(folder / layout.DECISIONS, map(row, decisions))
 
 
-def _write_images(contents: ReleaseContents, folder: Path, routes: Routes, mask: Masker) -> list[Any]:
-    """Returns their entries in the manifest."""
-    used = [image for some in routes.values() for route in some for image in route.images.values()]
-    tasks = Counter(image.file for image in used)
-    sources = {image.file: ImageSource(image) for image in used}
-    sources |= {source.image.file: source for source in contents.images if source.image.file in tasks}
-    entries = []
-    with release_archives.writing_archive(folder / layout.CONTEXTS) as add_context:
-        for file, source in sorted(sources.items()):
-            if not (contents.stores.images / file).is_file():
-                raise release_archives.damaged_cache(f"the image {file}")
-            copy_file(contents.stores.images / file, folder / layout.IMAGES / file)
-            stem = file.removesuffix(".sif")
-            add_context(f"{stem}/", source.context())
-            sbom = f"provenance/sbom/{stem}.cdx.json"
-            if source.sbom:
-                copy_file(source.sbom, folder / sbom)
-            entries.append(
-                dump(source.image)
-                | {
-                    "size": (folder / layout.IMAGES / file).stat().st_size,
-                    "tasks": tasks[file],
-                    "provided": [*map(mask, source.provided)],
-                    "sbom": sbom if source.sbom else None,
-                }
-            )
-    return entries
-
-
 def _write_wheelhouse(contents: ReleaseContents, folder: Path, routes: Routes) -> None:
     rows = []
     for architecture, some in routes.items():
@@ -171,14 +142,15 @@ def _write_manifest(
     """dataset_manifest.json, and a SHA256SUMS of the files so far."""
     write_checksums(folder)
     digests = read_checksums(folder)
-    for image in images:
-        if digests[f"{layout.IMAGES}/{image['file']}"] != image["sha256"]:
-            raise release_archives.damaged_cache(f"the image {image['file']}")
+    for part in (part for image in images for part in load(Image, image).pieces):
+        if digests[f"{layout.IMAGES}/{part.file}"] != part.sha256:
+            raise release_archives.damaged_cache(f"the image {part.file}")
     profiles = [profile for some in evidence.profiles.values() for profile in some]
     has_plans = any(route.grading for routes in contents.routes.values() for route in routes)
+    version = layout.GRADED_VERSION if has_plans else layout.PLAIN_VERSION
     manifest = {
         "format": layout.FORMAT,
-        "format_version": layout.FORMAT_VERSION if has_plans else layout.PLAIN_VERSION,
+        "format_version": layout.FORMAT_VERSION if any("parts" in image for image in images) else version,
         "name": contents.name,
         "tool_version": __version__,
         "source": contents.source,

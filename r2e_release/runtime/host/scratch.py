@@ -118,6 +118,24 @@ def sweep(scratch: Path) -> None:
             free(folder, lock(folder.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB))
 
 
+def by_last_use(cache: Path) -> list[tuple[float, Path]]:
+    """A cached folder `<name>` has a file `<name>.used`, which its users lock and touch. The oldest first."""
+    used = []
+    for path in cache.glob("*.used"):
+        with contextlib.suppress(FileNotFoundError):
+            used.append((path.stat().st_mtime, path))
+    return sorted(used)
+
+
+def evict_idle(scratch: Path, used: Path) -> None:
+    """Remove one of those folders, unless it is in use."""
+    with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, lock(used, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        with temporary(scratch) as folder, contextlib.suppress(FileNotFoundError):
+            used.with_suffix("").rename(folder / "evicted")  # first, so that a kill leaves no half tree
+        used.unlink()
+
+
 def remove_tree(folder: Path) -> None:
     """Whatever a task has made of it. What cannot be removed now is left to the next sweep."""
     try:

@@ -10,7 +10,7 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from r2e_release.runtime.base.process import run
 from r2e_release.runtime.base.records import load
 from r2e_release.runtime.host import squash
 from r2e_release.runtime.host.programs import find_tool, tool_environment
-from r2e_release.runtime.layers.changes import WHITEOUT, Change, open_folder
+from r2e_release.runtime.layers.changes import WHITEOUT, Change, is_under, open_folder
 
 FORMAT_VERSION = 1
 
@@ -126,6 +126,18 @@ def merge(layer: Path, root: Path) -> None:
     for folder, found in reversed(merged):
         os.chmod(root / folder, stat.S_IMODE(found.st_mode))
         os.utime(root / folder, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+def combine(layers: Sequence[Path], target: Path) -> None:
+    """Make the new folder `target` one layer that does what these unpacked ones do, the lowest first."""
+    (target / "files").mkdir(parents=True)
+    removed: set[str] = set()
+    for layer in layers:
+        removed.update(read_contents(layer).removed)
+        merge(copy_tree(layer, target / "next"), target / "files")
+        remove(target / "next")
+    outermost = sorted(path for path in removed if not is_under(os.path.dirname(path), removed))
+    write_json(target / "layer.json", Contents(removed=tuple(outermost)))
 
 
 def make_whiteouts(layer: Path, folder: Path, *, named: bool) -> bool:

@@ -27,6 +27,11 @@ class Stack:
         status, _ = self._find(path)
         return stat.S_IFMT(status.st_mode) if status else 0
 
+    def source(self, path: str) -> Path | None:
+        """The file or folder of the image or a layer that shows at `path`."""
+        status, trees = self._find(path)
+        return trees[0][0] / path if status else None
+
     def names(self, folder: str, prefix: str = "") -> list[str]:
         trees = self._find(folder)[1] if self.kind(folder) == stat.S_IFDIR else []
         listed = {

@@ -140,9 +140,9 @@ def check_checksums(root: Path, *, extras: bool = True, only: Callable[[str], bo
     return sorted(problems, key=lambda problem: problem.path)
 
 
-def require_intact(root: Path) -> None:
-    """Raise `GateError` unless every listed file is there, unchanged."""
-    problems = check_checksums(root, extras=False)
+def require_intact(root: Path, only: Callable[[str], bool] = bool) -> None:
+    """Raise `GateError` unless every listed file that `only` chooses is there, unchanged."""
+    problems = check_checksums(root, extras=False, only=only)
     if problems:
         raise GateError(
             "\n  ".join([f"the release {root} is damaged:", *map(str, problems)]),

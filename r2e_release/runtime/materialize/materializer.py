@@ -11,27 +11,26 @@ import dataclasses
 import os
 import shutil
 import tarfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-from r2e_release.runtime.base.architecture import canonical_architecture, host_architecture
-from r2e_release.runtime.base.errors import InputError, MachineError
+from r2e_release.runtime.base.errors import InputError
 from r2e_release.runtime.base.files import (
     PARTIAL_PREFIX,
     private_name,
     publishing,
     read_json,
+    read_object,
     remove,
     sha256_file,
     write_json,
     write_jsonl,
 )
-from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.materialize import clients
 from r2e_release.runtime.materialize.checksums import hash_files, is_inside, read_checksums, require_intact
 from r2e_release.runtime.materialize.launcher import write_launcher
-from r2e_release.runtime.materialize.release_folder import ReleaseFolder, is_release, members
+from r2e_release.runtime.materialize.release_folder import ReleaseFolder, members
 from r2e_release.runtime.materialize.runtime_folder import (
     DATASETS,
     ROUTES,
@@ -39,6 +38,7 @@ from r2e_release.runtime.materialize.runtime_folder import (
     RuntimeState,
     refuse_newer_runtime,
 )
+from r2e_release.runtime.materialize.selection import select
 from r2e_release.runtime.mirrors.mirror import unpack_mirrors
 from r2e_release.runtime.model import layout
 from r2e_release.runtime.model.task_trees import copy_file, read_tree, write_tree
@@ -55,34 +55,31 @@ def materialize(
     subset: str | None = None,
     task_ids: Collection[str] | None = None,
     architecture: str | None = None,
+    link: bool = False,
     progress: Callable[[str], None] = lambda line: None,
 ) -> RuntimeFolder:
-    """Only reads `release`. A foreign `architecture` must be named: the default is this machine's."""
-    if (
-        (release / layout.SCRIPT).exists()
-        and (release / layout.CHECKSUMS).exists()
-        and not is_release(release)
-    ):
-        require_intact(release)  # it is one, but its manifest is damaged
-    folder = ReleaseFolder.open(release)
-    architecture = _choose_architecture(folder, architecture)
+    """Only reads `release`. A foreign `architecture` must be named: the default is this machine's.
+
+    With `link`, a flat SIF may be a hard link to the release's. The parts of layered images always may,
+    because no other program is given them.
+    """
+    selection = select(release, subset, task_ids, architecture)
+    folder, architecture, selected = selection.folder, selection.architecture, selection.task_ids
     root = _check_root(folder, runtime_root)
     progress("checking the checksums")
-    require_intact(folder.root)
+    require_intact(folder.root, selection.needs)
     digests = read_checksums(folder.root)
 
     def rows() -> Iterator[Mapping[str, Any]]:
         return (row for row in folder.rows(layout.ROUTING) if row["architecture"] == architecture)
 
-    images_of = {row["task_id"]: tuple(row["images"].values()) for row in rows()}
-    dataset, selected = _select(folder, images_of, subset, task_ids)
     images = {file: image for file, image in folder.images.items() if image.architecture == architecture}
     state = RuntimeState(
         format_version=folder.manifest["format_version"],
         release=digests[layout.MANIFEST],
         name=folder.name,
         architecture=architecture,
-        dataset=dataset,
+        dataset=selection.name,
         rule=folder.rule,
         images=images,
     )
@@ -91,16 +88,17 @@ def materialize(
 
     progress(f"unpacking {len(selected):,} tasks, their images, mirrors and wheels")
     _unpack_tasks(folder, runtime, selected)
-    needed = {file for task_id in selected for file in images_of[task_id]}
-    sifs = {f"{layout.IMAGES}/{file}": clients.safe_name(images[file]) for file in needed}
-    _copy_files(folder, digests, sifs, runtime.stores.images)
+    sifs = {f"{layout.IMAGES}/{it.file}": clients.safe_name(it) for it in selection.images if not it.parts}
+    _copy_files(folder, digests, sifs, runtime.stores.images, may_link=link)
+    parts = {f"{layout.IMAGES}/{part.file}": part.file for it in selection.images for part in it.parts}
+    _copy_files(folder, digests, parts, runtime.stores.images, may_link=True)
     code = {path: path for path in digests if path.startswith(f"{layout.CODE}/")}
     _copy_files(folder, digests, code, root / _CODE)
-    _unpack_mirrors(folder, runtime)
+    _unpack_mirrors(folder, runtime, selection.repositories)
     _unpack_wheels(folder, runtime)
     write_jsonl(root / ROUTES, rows())
     ambiguous = selected.intersection(clients.write_image_names(runtime, rows()))
-    if ambiguous:
+    if ambiguous and sifs:
         progress(
             f"note: {len(ambiguous):,} tasks, such as {min(ambiguous)}, share a Dockerfile but not an image. "
             "HARBOR_IMAGE_MANIFEST, which only forks read, leaves them out."
@@ -109,20 +107,6 @@ def materialize(
     clients.write_env(runtime)
     write_json(root / layout.RUNTIME_MARKER, state)
     return runtime
-
-
-def _choose_architecture(folder: ReleaseFolder, wanted: str | None) -> str:
-    held = " and ".join(folder.architectures)
-    architecture = canonical_architecture(wanted) if wanted else host_architecture()
-    if architecture in folder.architectures:
-        return architecture
-    if wanted:
-        raise InputError(f"this release has no images for {wanted}", hint=f"It is for {held}.")
-    raise MachineError(
-        f"this release is for {held}, and this machine is {architecture}",
-        hint=f"Rebuild it with `r2e-release retarget RELEASE --arch {architecture} --out DIR`, or run it "
-        f"slowly under qemu-user with `--emulate {folder.architectures[0]}`.",
-    )
 
 
 def _check_root(folder: ReleaseFolder, path: Path) -> Path:
@@ -140,25 +124,6 @@ def _check_root(folder: ReleaseFolder, path: Path) -> Path:
             raise InputError(f"{root} holds other files, such as {min(names)}", hint=hint)
         refuse_newer_runtime(root)
     return root
-
-
-def _select(
-    folder: ReleaseFolder, retained: Collection[str], subset: str | None, task_ids: Collection[str] | None
-) -> tuple[str, set[str]]:
-    """The name of the dataset's folder, and its tasks."""
-    name, selected = ("all", set(retained)) if subset is None else (subset, set(folder.subset(subset)))
-    if task_ids is not None:
-        unknown = sorted(set(task_ids).difference(retained))
-        if unknown:
-            raise InputError(
-                f"the release lacks {len(unknown):,} of the listed tasks: {', '.join(unknown[:10])}",
-                hint=f"Take them off the list. {layout.DECISIONS} says what became of each source task.",
-            )
-        selected.intersection_update(task_ids)
-        name = f"list-{key_of(sorted(selected))[:12]}"
-    if not selected:
-        raise InputError("the selection holds no task", hint="Choose another subset or task list.")
-    return name, selected
 
 
 def _claim(runtime: RuntimeFolder) -> None:
@@ -215,31 +180,40 @@ def _holds(folder: Path, files: TaskFiles) -> bool:
 
 
 def _copy_files(
-    folder: ReleaseFolder, digests: Mapping[str, str], names: Mapping[str, str], out: Path
+    folder: ReleaseFolder,
+    digests: Mapping[str, str],
+    names: Mapping[str, str],
+    out: Path,
+    *,
+    may_link: bool = False,
 ) -> None:
     """`names` maps paths in the release to paths under `out`."""
     found = hash_files(out, names.values())
     for path, name in names.items():
         if found[name] != digests[path]:
             with publishing(out / name) as private:
-                copy_file(folder.root / path, private)
+                copy_file(folder.root / path, private, may_link=may_link)
 
 
-def _unpack_mirrors(folder: ReleaseFolder, runtime: RuntimeFolder) -> None:
+def _unpack_mirrors(folder: ReleaseFolder, runtime: RuntimeFolder, wanted: Set[str]) -> None:
+    """Adds to those of earlier selections."""
     target = runtime.stores.mirrors
-    existed = target.exists()
-    with contextlib.suppress(OSError, ValueError):
-        digests = read_json(target / _MIRRORS_STAMP)
-        if existed and isinstance(digests, dict) and hash_files(target, digests) == digests:
-            return
-    with _replacing(runtime, target, existed) as private:
-        private.mkdir()
-        if (folder.root / layout.MIRRORS).is_dir():
-            unpack_mirrors(folder.root / layout.MIRRORS, private)
-        files = (path for path in private.rglob("*") if path.is_file())
-        write_json(
-            private / _MIRRORS_STAMP, {str(path.relative_to(private)): sha256_file(path) for path in files}
-        )
+    existed, packed = target.exists(), folder.root / layout.MIRRORS
+    held = {f"{it.parent.name}/{it.stem}".lower() for it in target.glob("*/*.git") if (it / "HEAD").exists()}
+
+    def fill(place: Path, repositories: Set[str]) -> None:
+        unpack_mirrors(packed, place, repositories)
+        files = (str(path.relative_to(place)) for path in place.glob("*/*.git/**/*") if path.is_file())
+        finished = (path for path in files if PARTIAL_PREFIX not in path)
+        write_json(place / _MIRRORS_STAMP, {path: sha256_file(place / path) for path in finished})
+
+    digests = read_object(target / _MIRRORS_STAMP)
+    if digests and hash_files(target, digests) == digests:
+        if not wanted <= held:
+            fill(target, wanted)
+    elif wanted or held or not existed:
+        with _replacing(runtime, target, existed) as private:
+            fill(private, wanted | held)
 
 
 def _unpack_wheels(folder: ReleaseFolder, runtime: RuntimeFolder) -> None:

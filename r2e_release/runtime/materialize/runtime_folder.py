@@ -67,7 +67,7 @@ class RuntimeFolder:
             state = load(RuntimeState, read_json(path / layout.RUNTIME_MARKER))
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{path} is not a materialized release", hint=again) from error
-        if state.format_version not in (layout.PLAIN_VERSION, layout.FORMAT_VERSION):
+        if state.format_version not in range(1, layout.FORMAT_VERSION + 1):
             raise InputError(f"another version of r2e-release materialized {path}", hint=again)
         if not state.dataset:
             raise InputError(f"materializing {path} did not finish", hint=again)

@@ -14,15 +14,21 @@ from r2e_release.runtime.base.errors import GateError, InputError, MachineError,
 from r2e_release.runtime.base.files import write_json
 from r2e_release.runtime.base.harbor_version import INSTALL_COMMAND, SERIES
 from r2e_release.runtime.base.idlists import read_ids
+from r2e_release.runtime.materialize.checksums import read_checksums
 from r2e_release.runtime.materialize.materializer import materialize
 from r2e_release.runtime.materialize.runtime_folder import RuntimeFolder
+from r2e_release.runtime.materialize.selection import select
 from r2e_release.runtime.materialize.smoke import SMOKE_FILE, choose_tasks
+from r2e_release.runtime.model import layout
 
 _INTERRUPTED = 130
 
 
 def main(release: str) -> int:
-    options = _parser().parse_args()
+    parser = _parser()
+    options = parser.parse_args()
+    if not (options.runtime_root or options.list_files):
+        parser.error("the following arguments are required: --runtime-root")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _run(Path(release), options)
@@ -42,14 +48,21 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 done; 1 a check failed; 2 wrong usage or input; 3 this machine can't do it.",
     )
     add = parser.add_argument
-    add("--runtime-root", type=_path, required=True, metavar="DIR", help="a new folder, or an earlier one")
+    add("--runtime-root", type=_path, metavar="DIR", help="a new folder, or an earlier one")
     add("--subset", metavar="NAME", help="only the tasks of this subset, such as `clean`")
     add("--tasks", type=_path, metavar="FILE", help="only the tasks in this list: text, CSV, JSON or JSONL")
     add("--emulate", metavar="ARCH", help="use the images of this architecture, under qemu-user if foreign")
+    add("--list-files", action="store_true", help="only print the release's files that the selection needs")
+    add("--flatten", action="store_true", help="also make one SIF of each layered image, for other clients")
+    add(
+        "--link",
+        action="store_true",
+        help="hard-link flat SIFs to the release's, if nothing will write to them",
+    )
     add("--prepare", action="store_true", help="run every task's set-up hook now, and keep the results")
-    add("--smoke", action="store_true", help="run oracle and nop on a task per repository, image and level")
+    add("--smoke", action="store_true", help="run oracle and nop on a task per repository, base and level")
     add("--smoke-tasks", type=_path, metavar="FILE", help="run the smoke on these tasks instead")
-    add("--scratch", type=_path, metavar="DIR", help="node-local folder for the sandboxes of those two")
+    add("--scratch", type=_path, metavar="DIR", help="node-local folder for sandboxes, and for flattening")
     add("--jobs", type=_count, default=min(8, _cores()), metavar="N", help="how many run at once")
     return parser
 
@@ -72,14 +85,24 @@ def _cores() -> int:
 
 def _run(release: Path, options: argparse.Namespace) -> None:
     smoke_ids = read_ids(options.smoke_tasks) if options.smoke_tasks else None
+    task_ids = read_ids(options.tasks) if options.tasks else None
+    if options.list_files:
+        needs = select(release, options.subset, task_ids, options.emulate).needs
+        print(*filter(needs, read_checksums(release)), layout.CHECKSUMS, sep="\n")
+        return
     runtime = materialize(
         release,
         options.runtime_root,
         subset=options.subset,
-        task_ids=read_ids(options.tasks) if options.tasks else None,
+        task_ids=task_ids,
         architecture=options.emulate,
+        link=options.link,
         progress=_say,
     )
+    if options.flatten:
+        from r2e_release.runtime.materialize.flat_images import flatten_images
+
+        flatten_images(runtime, options.scratch, options.jobs, _say)
     if options.prepare:
         _prepare(runtime, options)
     if options.smoke or smoke_ids is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,28 +11,38 @@ from r2e_release.runtime.base.records import dump, key_of
 from r2e_release.runtime.model.results import RewardRule, TrialResult
 from r2e_release.runtime.model.route import Route
 from r2e_release.runtime.model.rows import trial_row
+from r2e_release.runtime.model.samples import MOST_SAMPLES, image_families
 from r2e_release.runtime.model.sandbox_spec import Profile
 
 SMOKE_FILE = "smoke.json"  # in a runtime folder
 _LOG_LINES = 8
 
 
-def choose_tasks(routes: Iterable[Route]) -> tuple[str, ...]:
-    """One task per repository, and one for each image and level of grading that those leave out.
+def smoke_groups(routes: Sequence[Route]) -> list[set[str]]:
+    """For each route, what a smoke of it stands for."""
+    family_of = image_families(routes)
+    return [
+        {f"the repository {route.task.repository or '(none)'}", *map(family_of, route.images.values())}
+        | ({f"the level {route.grading.level} on {route.image.architecture}"} if route.grading else set())
+        for route in routes
+    ]
 
-    The task with the most wheels comes first, since it has the most to miss. Then ids alone decide, so the
-    choice outlasts a change to other tasks.
+
+def choose_tasks(routes: Iterable[Route]) -> tuple[str, ...]:
+    """One task for each repository, family of images and level of grading, up to `MOST_SAMPLES`.
+
+    Levels come first, and then the largest groups. In a group, the task with the most wheels comes first,
+    since it has the most to miss. Then ids alone decide, so the choice outlasts a change to other tasks.
     """
     ranked = sorted(routes, key=lambda route: (-len(route.wheels), key_of(route.task.task_id)))
-    chosen = set({route.task.repository: route.task.task_id for route in reversed(ranked)}.values())
-    covered: set[str] = set()
-    for route in sorted(ranked, key=lambda route: route.task.task_id not in chosen):
-        uses = {image.file for image in route.images.values()}
-        if route.grading:
-            uses.add(f"{route.grading.level} on {route.image.architecture}")
-        if not uses <= covered:
-            chosen.add(route.task.task_id)
-            covered |= uses
+    members: dict[str, list[str]] = defaultdict(list)
+    for route, groups in zip(ranked, smoke_groups(ranked)):
+        for group in groups:
+            members[group].append(route.task.task_id)
+    chosen: set[str] = set()
+    for group in sorted(members, key=lambda it: (not it.startswith("the level"), -len(members[it]), it)):
+        if len(chosen) < MOST_SAMPLES and chosen.isdisjoint(members[group]):
+            chosen.add(members[group][0])
     return tuple(sorted(chosen))
 
 

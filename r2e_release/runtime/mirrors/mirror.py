@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -112,10 +112,15 @@ def derive_refs(mirror: Path) -> None:
         (mirror / "refs").mkdir(exist_ok=True)
 
 
-def unpack_mirrors(packed: Path, out: Path) -> None:
-    """From a release's mirrors/ folder to `out/<owner>/<name>.git`. Can be repeated."""
+def unpack_mirrors(packed: Path, out: Path, only: Container[str] | None = None) -> None:
+    """From a release's mirrors/ folder to `out/<owner>/<name>.git`. Can be repeated.
+
+    `only` are repositories, in lower case.
+    """
     out.mkdir(parents=True, exist_ok=True)
     for record in sorted(packed.glob("*/*.json")):
+        if only is not None and f"{record.parent.name}/{record.stem}".lower() not in only:
+            continue
         pins = read_pins(record)
         mirror = out / record.parent.name / f"{record.stem}.git"
         if not _record_path(mirror, pins).exists():

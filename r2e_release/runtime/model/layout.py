@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 FORMAT = "r2e-release"
-#: A release has version 2 only if a route has a grading plan, which a reader of version 1 would ignore.
-PLAIN_VERSION, FORMAT_VERSION = 1, 2
+#: A release has the lowest version that holds it: 2 with a grading plan, and 3 with layered images.
+PLAIN_VERSION, GRADED_VERSION, FORMAT_VERSION = 1, 2, 3
 
 CARD = "README.md"
 CHECKSUMS = "SHA256SUMS"
@@ -22,6 +22,7 @@ PATCHES = "provenance/patch-manifest.jsonl"
 CONFIGURATION = "provenance/release.yaml"
 LOCK = "provenance/release.lock.json"
 CONTEXTS = "provenance/build-contexts.tar.gz"
+SBOMS = "provenance/sbom.tar.gz"  # of layered images
 TRIALS = "validation/trials.jsonl"
 VERDICTS = "validation/verdicts.jsonl"
 SUMMARY = "validation/summary.json"

@@ -34,17 +34,33 @@ class TaskInfo:
 
 
 @dataclass(frozen=True)
-class Image:
-    """A SIF, and the defaults that its Dockerfile gave it."""
+class Part:
+    """The base SIF or a layer of a layered image."""
 
-    file: str  # <16 hex of sha256>--build_<16 hex of build_key>.sif
-    sha256: str
+    file: str  # under `Stores.images`
+    sha256: str  # of that file
+    folder: str = ""  # where the layer is in the file, if that is a pack of several
+
+
+@dataclass(frozen=True)
+class Image:
+    """A SIF or a stack of parts, and the defaults that its Dockerfile gave it."""
+
+    file: str  # <16 hex of sha256>--build_<16 hex of build_key>.sif; of a layered image, only its name
+    sha256: str  # of the SIF, or a key of the parts' contents
     build_key: str
     architecture: str
     env: Mapping[str, str] = field(default_factory=dict)
     workdir: str = "/"
     user: Optional[str] = None
     entrypoint: tuple[str, ...] = ()  # under Docker, Harbor's idle command is started through it
+    base: str = ""  # equal for images that start FROM the same files; empty where that was not noted
+    parts: tuple[Part, ...] = ()  # the base first; none in a flat image
+
+    @property
+    def pieces(self) -> tuple[Part, ...]:
+        """What a sandbox stacks."""
+        return self.parts or (Part(self.file, self.sha256),)
 
 
 @dataclass(frozen=True)

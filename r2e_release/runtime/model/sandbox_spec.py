@@ -22,6 +22,7 @@ class Mount:
     source: Path
     target: str
     writable: bool = False
+    lock: Optional[Path] = None  # held while the sandbox runs, so that a cache keeps `source`
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class SandboxSpec:
     # The root and its limits.
     image: Path  # a SIF, or a root filesystem folder
     in_place: bool = False  # write into the folder `image` itself, as an image build does
-    layers: tuple[Path, ...] = ()  # on top of the image, the lowest first
+    layers: tuple[Path, ...] = ()  # the lowest first; each a file, a folder, or `<pack>/<its folder>`
     architecture: str = field(default_factory=host_architecture)  # a foreign one runs under qemu-user
     cpus: Optional[float] = None
     memory_mb: Optional[int] = None

@@ -1,7 +1,8 @@
-"""A task's files as a folder, and copies that share nothing writable with their source."""
+"""A task's files as a folder, and copies of files."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -13,15 +14,17 @@ from r2e_release.runtime.model.taskfiles import TaskFile, TaskFiles
 _FICLONE = 0x40049409
 
 
-def copy_file(source: Path, target: Path) -> None:
-    """Content only: a reflink where the filesystem has them, and never a hard link."""
+def copy_file(source: Path, target: Path, *, may_link: bool = False) -> None:
+    """Content only, as a reflink where the filesystem has them. Only with `may_link`, else as a hard link."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    with source.open("rb") as reader, target.open("wb") as writer:
-        try:
-            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+    with source.open("rb") as reader, target.open("wb") as writer, contextlib.suppress(OSError):
+        fcntl.ioctl(writer, _FICLONE, reader.fileno())
+        return
+    if may_link:
+        target.unlink()
+        with contextlib.suppress(OSError):
+            os.link(source.resolve(), target)
             return
-        except OSError:
-            pass
     shutil.copyfile(source, target)
 
 

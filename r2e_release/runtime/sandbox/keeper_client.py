@@ -88,6 +88,12 @@ class KeeperClient:
         with lease:
             yield Path(answer["folder"]), Path(f"/proc/{answer['keeper']}/root{answer['folder']}")
 
+    def pid(self) -> int:
+        with self._lock:
+            self._connect()
+            assert self._running
+            return self._running[0].pid
+
     def emulate(self, architecture: str, program: Path) -> None:
         request = {"do": "emulate", "architecture": architecture, "program": str(program)}
         self._ask(request)[0].close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import os
 import re
@@ -13,7 +14,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from r2e_release.runtime.base.architecture import ARCHITECTURES, host_architecture
 from r2e_release.runtime.base.errors import InfrastructureError, MachineError, machine_faults
@@ -28,11 +29,13 @@ from r2e_release.runtime.host.rlimits import raise_own_limits, require_width
 from r2e_release.runtime.host.scratch import (
     MEMORY_FILESYSTEMS,
     filesystem_of,
+    lock,
     open_scratch,
     require_programs,
     require_room,
     temporary,
 )
+from r2e_release.runtime.host.squash import place_of
 from r2e_release.runtime.layers.stack import Stack
 from r2e_release.runtime.model.sandbox_spec import Mount, Profile, SandboxSpec
 from r2e_release.runtime.sandbox.bounds.health import Health
@@ -52,6 +55,13 @@ MOST_LAYERS = 249
 _CANNOT_START = "cannot set up the sandbox"
 #: All that a sandbox has mounted, besides what its spec asks for.
 _MOUNTS = ("/dev", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/proc", "/sys")
+
+
+class Tree(NamedTuple):
+    """The folder of an image or a layer."""
+
+    kept: Path  # as the keeper's processes see it
+    visible: Path  # as this process does
 
 
 class Site:
@@ -75,6 +85,8 @@ class Site:
         self._turns = threading.Semaphore(min(64, max(8, len(os.sched_getaffinity(0)))))
         self._quiet = threading.Condition(self._lock)
         self._closed = False
+        #: What ends with the site, after its sandboxes.
+        self.belongings = contextlib.ExitStack()
 
     @classmethod
     def open(cls, scratch: Path | None = None, mode: str | None = None) -> Site:
@@ -206,43 +218,59 @@ class Site:
             )
         self._emulated.add(architecture)
 
+    def keeper_pid(self) -> int:
+        """The process whose user and mount namespaces every sandbox starts from."""
+        self._require_open()
+        return self._keeper.pid()
+
+    @contextlib.contextmanager
+    def trees(self, *files: Path) -> Iterator[list[Tree]]:
+        """The files of SIFs and layers. Follow no link under them, and do not `resolve` them."""
+        with contextlib.ExitStack() as held:
+            with machine_faults(_CANNOT_START):
+                trees = self._open_trees(files, held)
+            yield trees
+
     @contextlib.contextmanager
     def read_only_root(self, image: Path) -> Iterator[Path]:
-        """A path through which this process can read the files of a SIF or a layer.
-
-        Follow no link under it, and do not `resolve` it.
-        """
-        with contextlib.ExitStack() as stack:
+        """A path through which this process can read the files of a SIF or a layer."""
+        with self.trees(image) as ((_, visible),):
             with machine_faults(_CANNOT_START):
-                _, visible = self._open_tree(image, stack)
-                root = (
-                    visible / "files" if sorted(os.listdir(visible)) == ["files", "layer.json"] else visible
-                )
-            yield root
+                is_layer = sorted(os.listdir(visible)) == ["files", "layer.json"]
+            yield visible / "files" if is_layer else visible
 
     @contextlib.contextmanager
     def stack(self, image: Path, layers: Sequence[Path]) -> Iterator[Stack]:
         """What a sandbox on these would see at its start."""
-        with contextlib.ExitStack() as held:
+        with self.trees(image, *layers) as (lowest, *others):
             with machine_faults(_CANNOT_START):
-                lowest, *others = (self._open_tree(file, held)[1] for file in (image, *layers))
-                stack = Stack(lowest, others)
+                stack = Stack(lowest.visible, [tree.visible for tree in others])
             yield stack
 
     @functools.cached_property
     def _squashfuse(self) -> Path:
         return find_tool("squashfuse_ll")
 
-    def _open_tree(self, image: Path, stack: contextlib.ExitStack) -> tuple[Path, Path]:
-        """Its files, as the keeper's processes see them and as this one does."""
+    def _require_open(self) -> None:
         if self._closed:
             raise InfrastructureError("the site was closed")
-        if image.is_dir():
-            return image.resolve(), image
-        if self.mode.fuse:
-            return stack.enter_context(self._keeper.mounted(image, self._squashfuse))
-        folder = stack.enter_context(unpacked(self.scratch, image))
-        return folder, folder
+
+    def _open_trees(self, paths: Sequence[Path], stack: contextlib.ExitStack) -> list[Tree]:
+        self._require_open()
+        mounts: dict[Path, tuple[Path, Path]] = {}  # layers of one pack share its mount
+
+        def open_one(path: Path) -> Tree:
+            file, inner = place_of(path)
+            if path.is_dir():
+                return Tree(path.resolve(), path)
+            if not self.mode.fuse:
+                folder = stack.enter_context(unpacked(self.scratch, file, inner)) / inner
+                return Tree(folder, folder)
+            if file not in mounts:
+                mounts[file] = stack.enter_context(self._keeper.mounted(file, self._squashfuse))
+            return Tree(*(folder / inner for folder in mounts[file]))
+
+        return list(map(open_one, paths))
 
     def start(self, spec: SandboxSpec) -> Sandbox:
         if spec.in_place and (spec.layers or not spec.image.is_dir()):
@@ -276,7 +304,9 @@ class Site:
     def _start(self, spec: SandboxSpec) -> Sandbox:
         with contextlib.ExitStack() as stack:
             require_room(self.scratch)
-            trees = [self._open_tree(file, stack) for file in (spec.image, *spec.layers)]
+            trees = self._open_trees((spec.image, *spec.layers), stack)
+            for path in filter(None, (mount.lock for mount in spec.mounts)):
+                stack.callback(os.close, lock(path, fcntl.LOCK_SH))
             shares = find_shares(self.scratch, in_memory=self.in_memory, task_memory_mb=spec.memory_mb)
             plan = RootPlan(
                 folder=stack.enter_context(self.temporary()),
@@ -321,6 +351,7 @@ class Site:
             sandboxes = list(self._sandboxes)
         for sandbox in sandboxes:
             sandbox.stop()
+        self.belongings.close()
         self._keeper.close()
 
 

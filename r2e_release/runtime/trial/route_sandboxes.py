@@ -16,7 +16,7 @@ from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.mirrors.mirror import mirror_path, stale_files, tag_lines
 from r2e_release.runtime.mirrors.mirror_checks import damaged_file
 from r2e_release.runtime.model.grading_plan import GradingPlan
-from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Image, Route, Stores
+from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Part, Route, Stores
 from r2e_release.runtime.model.sandbox_spec import HOST, OFFLINE, Access, Mount, SandboxSpec
 from r2e_release.runtime.model.task_settings import Environment
 from r2e_release.runtime.model.taskfiles import TaskFile, TaskFiles
@@ -48,13 +48,15 @@ class Containers:
         self._lock = threading.Lock()
 
     def spec(self, route: Route, environment: Environment, access: Access | None = None) -> SandboxSpec:
-        """One of a task's containers, with no layer and no mirror. By default pip sees only its wheels."""
+        """One of a task's containers, with no prepared layer or mirror. By default pip sees its wheels."""
         image = route.images[environment.context]
         env = {**image.env, **variables.resolve(environment.env)}
         if access == HOST and env.get("APT_CONFIG") == OFFLINE_APT:
             del env["APT_CONFIG"]
+        base, *layers = image_files(self.stores, image.pieces)
         return SandboxSpec(
-            image=image_file(self.stores, image),
+            image=base,
+            layers=tuple(layers),
             architecture=image.architecture,
             env=env if access else {**env, **offline_environment(route, image)},
             workdir=trial_files.workdir_of(route, environment),
@@ -121,7 +123,7 @@ class Containers:
         """
         own = is_tasks_own(route, environment)
         layer = layer if own else None
-        spec = dataclasses.replace(spec, layers=(layer.path,) if layer else ())
+        spec = dataclasses.replace(spec, layers=(*spec.layers, layer.path) if layer else spec.layers)
         plan = (own and route.grading) or GradingPlan("plain")
         with contextlib.ExitStack() as held:
             spec = self._without_wheels(plan.withheld_wheels, route, spec)
@@ -211,12 +213,12 @@ class Containers:
             return self._cache
 
 
-def image_file(stores: Stores, image: Image) -> Path:
-    """The SIF, whose bytes are checked the first time that this process asks."""
-    path = stores.images / image.file
-    if not has_digest(path, image.sha256):
-        raise damage(path)
-    return path
+def image_files(stores: Stores, pieces: Sequence[Part]) -> list[Path]:
+    """Their places. The bytes of each file are checked the first time that this process asks."""
+    for part in pieces:
+        if not has_digest(stores.images / part.file, part.sha256):
+            raise damage(stores.images / part.file)
+    return [stores.images / part.file / part.folder for part in pieces]
 
 
 def is_tasks_own(route: Route, environment: Environment) -> bool:

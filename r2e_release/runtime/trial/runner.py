@@ -18,7 +18,7 @@ from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial.layer_cache import Layer
 from r2e_release.runtime.trial.rewards import combine, reaches
-from r2e_release.runtime.trial.route_sandboxes import Containers, image_file
+from r2e_release.runtime.trial.route_sandboxes import Containers, image_files
 from r2e_release.runtime.trial.trial_session import Session
 
 __all__ = ["Action", "Layer", "Runner", "Session"]
@@ -49,8 +49,11 @@ class Runner:
     @contextlib.contextmanager
     def stack_of(self, route: Route, files: TaskFiles) -> Iterator[Stack]:
         """The task's image with its prepared layer."""
-        image = image_file(self.stores, route.image)
-        with self.layer_of(route, files) as layer, self.site.stack(image, [layer] if layer else []) as stack:
+        base, *layers = image_files(self.stores, route.image.pieces)
+        with (
+            self.layer_of(route, files) as layer,
+            self.site.stack(base, [*layers, *filter(None, [layer])]) as stack,
+        ):
             yield stack
 
     def open(self, route: Route, files: TaskFiles, *, access: Access | None = None) -> Session:

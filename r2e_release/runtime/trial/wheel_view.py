@@ -21,6 +21,7 @@ from r2e_release.runtime.base.integrity import damage, has_digest
 from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.model.route import WHEELS_MOUNT, Image, Route, Stores
 from r2e_release.runtime.model.sandbox_spec import Mount
+from r2e_release.runtime.trial.wheel_cache import VIEWS, trim
 
 if TYPE_CHECKING:
     from r2e_release.runtime.sandbox.site import Site
@@ -69,17 +70,21 @@ def offline_environment(route: Route, image: Image) -> dict[str, str]:
 
 def wheel_mounts(site: Site, stores: Stores, route: Route) -> tuple[Mount, ...]:
     """The read-only view of the route's wheels. A route with none gets an empty one."""
-    return (Mount(wheel_view(site.scratch / "wheels", stores.wheels, route.wheels), WHEELS_MOUNT),)
+    view = wheel_view(site.scratch / "wheels", stores.wheels, route.wheels)
+    return (Mount(view, WHEELS_MOUNT, lock=view.with_suffix(".used")),)
 
 
 def wheel_view(cache: Path, store: Path, wheels: Sequence[str]) -> Path:
     """A folder under `cache` that holds `wheels` side by side, and an index of them."""
     by_file = {wheel.rpartition("/")[2]: wheel for wheel in reversed(wheels)}  # the first of a name wins
-    view = cache / "views" / key_of(sorted(by_file.values()))[:32]
+    view = cache / VIEWS / key_of(sorted(by_file.values()))[:32]
     with machine_faults("cannot put a task's wheels on the scratch folder"):
+        view.parent.mkdir(parents=True, exist_ok=True)
+        view.with_suffix(".used").touch()
         if not view.is_dir():
             with publishing(view) as private:
                 _fill(private, cache, store, by_file)
+            trim(cache)
         elif view not in _filled or not all(
             holds_wheel(view / file, wheel) for file, wheel in by_file.items()
         ):

@@ -6,15 +6,17 @@ import functools
 import gzip
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from r2e_release.images.stacks.part_store import searchable_parts
 from r2e_release.runtime.base.files import publishing
 from r2e_release.runtime.base.turns import turn_at
-from r2e_release.runtime.model.route import WHEELS_MOUNT, Image, Route
+from r2e_release.runtime.layers.stack import Stack
+from r2e_release.runtime.model.route import WHEELS_MOUNT, Image, Part, Route
 from r2e_release.runtime.model.taskfiles import TaskFiles
-from r2e_release.runtime.trial.route_sandboxes import image_file
+from r2e_release.runtime.trial.route_sandboxes import image_files
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.runtime.trial.trial_files import starting_files
 from r2e_release.validation.audits.content_scanner import Place, Scanner, files_under
@@ -30,8 +32,8 @@ class Found:
     named: list[tuple[str, Place]]  # the content and place of each file that was sought by its name
 
 
-def index_path(store: Path, image: Image) -> Path:
-    return store / "indexes" / f"{image.sha256}-v{_INDEX_FORMAT}.jsonl.gz"
+def index_path(store: Path, part: Part) -> Path:
+    return store / "indexes" / f"{part.sha256}{part.folder}-v{_INDEX_FORMAT}.jsonl.gz"
 
 
 def find_contents(
@@ -47,9 +49,10 @@ def find_contents(
         return Found({}, [])
     scanner, replaced = Scanner(set(wanted.values()), endings), set[str]()
     seen = set(_contents_of_task(scanner, route, files, runner, replaced))
-    index = _image_index(route.image, runner, store)
-    for needle in (*(f'["{content}"' for content in wanted), *(json.dumps(end)[1:] for end in endings)):
-        seen.update(found for found in _look_up(index, needle) if found[1].path not in replaced)
+    needles = [*(f'["{content}"' for content in wanted), *(json.dumps(end)[1:] for end in endings)]
+    seen.update(
+        it for it in _contents_of_image(needles, route.image, runner, store) if it[1].path not in replaced
+    )
     places: dict[str, list[Place]] = {}
     named = []
     for content, place in sorted(seen, key=lambda found: str(found[1])):
@@ -80,9 +83,25 @@ def _contents_of_task(
         yield from scanner.file(f"{WHEELS_MOUNT}/{wheel.rpartition('/')[2]}", runner.stores.wheels / wheel)
 
 
-def _image_index(image: Image, runner: Runner, store: Path) -> bytes:
-    """A JSON line `[id, path, inside]` for each content of the image, which is scanned once."""
-    path = index_path(store, image)
+def _contents_of_image(
+    needles: Sequence[str], image: Image, runner: Runner, store: Path
+) -> Iterator[tuple[str, Place]]:
+    """Of its base and each layer, but for what a layer above replaces or removes."""
+    parts = searchable_parts(runner.stores.images, image)
+    indexes = (_index(part, runner, store) for part in parts)
+    hits = [[found for needle in needles for found in _look_up(index, needle)] for index in indexes]
+    yield from hits.pop()
+    if any(hits):
+        with runner.site.trees(*image_files(runner.stores, parts)) as trees:
+            base, *layers = (tree.visible for tree in trees)
+            stack = Stack(base, layers)
+            for root, found in zip((base, *(layer / "files" for layer in layers)), hits, strict=False):
+                yield from (it for it in found if stack.source(it[1].path[1:]) == root / it[1].path[1:])
+
+
+def _index(part: Part, runner: Runner, store: Path) -> bytes:
+    """A JSON line `[id, path, inside]` for each content of a SIF or a layer, which is scanned once."""
+    path = index_path(store, part)
     with turn_at(path):
         try:
             return _read_index(path)
@@ -90,7 +109,7 @@ def _image_index(image: Image, runner: Runner, store: Path) -> bytes:
             pass
         scanner = Scanner()
         with (
-            runner.site.read_only_root(image_file(runner.stores, image)) as root,
+            runner.site.read_only_root(*image_files(runner.stores, [part])) as root,
             publishing(path) as private,
             gzip.open(private, "wt", compresslevel=1, encoding="ascii") as stream,
         ):
@@ -100,7 +119,7 @@ def _image_index(image: Image, runner: Runner, store: Path) -> bytes:
         return _read_index(path)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def _read_index(path: Path) -> bytes:
     return b"\n" + gzip.decompress(path.read_bytes())
 

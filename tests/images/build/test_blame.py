@@ -77,7 +77,8 @@ def test_a_package_that_a_busy_source_hid_is_not_recorded_as_unknown(tmp_path):
             temporary=lambda: contextlib.nullcontext(tmp_path),
             start=lambda _: contextlib.nullcontext(sandbox),
         )
-        return Workbench(tmp_path, {}, "x86_64", tmp_path, site).run("fetch-debs.sh", online=True)
+        root = SimpleNamespace(open=lambda: tmp_path)
+        return Workbench(root, {}, "x86_64", tmp_path, site).run("fetch-debs.sh", online=True)
 
     unknown, busy = b"not added: apt package jq", b"W: Failed to fetch InRelease  503  Service Unavailable"
     assert fetch(unknown, b"E: Unable to locate package jq") == unknown.decode()

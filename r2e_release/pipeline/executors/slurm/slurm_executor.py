@@ -73,6 +73,8 @@ class _Run:
 
 
 class SlurmExecutor(Executor):
+    spreads = True
+
     def __init__(
         self,
         work: WorkFolder,

@@ -12,7 +12,7 @@ from pathlib import Path
 from r2e_release.runtime.host import linux, squash
 from r2e_release.runtime.sandbox.keeper import lender
 
-MOST_IDLE = 16
+MOST_IDLE = 24
 
 
 @dataclass

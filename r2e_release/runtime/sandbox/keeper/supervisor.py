@@ -93,7 +93,7 @@ class Supervisor:
         if plan.method == "copy":
             root_plan.copy_root(plan)
         elif plan.method != "in-place":
-            self._server = mount_overlay(plan)
+            self._server = mount_overlay(plan.folder, plan.image, plan.layers, plan.method)
         self._tracker = Tracker(plan)
         self._quota.begin(root_plan.mark_time(plan))
 

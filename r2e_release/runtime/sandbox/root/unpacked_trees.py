@@ -18,7 +18,7 @@ from pathlib import Path
 from r2e_release.runtime.base.files import sha256_file
 from r2e_release.runtime.base.integrity import passes_once
 from r2e_release.runtime.host import squash
-from r2e_release.runtime.host.scratch import lock, temporary
+from r2e_release.runtime.host.scratch import by_last_use, evict_idle, lock, temporary
 
 MOST_TREES = 48
 _DIGEST = "sha256"
@@ -26,15 +26,18 @@ _LOW_SHARE = 0.1  # below this share of free space, every idle tree goes
 
 
 @contextlib.contextmanager
-def unpacked(scratch: Path, file: Path) -> Iterator[Path]:
-    """A damaged tree may be in use, so a new one is made beside it, and it is left to be evicted."""
+def unpacked(scratch: Path, file: Path, only: str = "") -> Iterator[Path]:
+    """`only` is as for `squash.unpack`.
+
+    A damaged tree may be in use, so a new one is made beside it, and it is left to be evicted.
+    """
     (scratch / "unpacked").mkdir(exist_ok=True)
     for number in itertools.count():
-        tree = scratch / "unpacked" / f"{squash.identity(file)}-{number}"
+        tree = scratch / "unpacked" / f"{squash.identity(file)}{only}-{number}"
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, lock(tree.with_suffix(".used"), fcntl.LOCK_SH))
             if not tree.exists():
-                _unpack_once(scratch, file, tree)
+                _unpack_once(scratch, file, only, tree)
             if _is_sound(tree):
                 os.utime(tree.with_suffix(".used"))
                 yield tree / "root"
@@ -64,7 +67,7 @@ def _digest(root: Path) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _unpack_once(scratch: Path, file: Path, tree: Path) -> None:
+def _unpack_once(scratch: Path, file: Path, only: str, tree: Path) -> None:
     descriptor = lock(tree.with_suffix(".making"), fcntl.LOCK_EX)
     try:
         if not tree.exists():
@@ -72,7 +75,7 @@ def _unpack_once(scratch: Path, file: Path, tree: Path) -> None:
             tight = room.free < min(room.total * _LOW_SHARE, 20 << 30)
             evict(scratch, 0 if tight else MOST_TREES)
             with temporary(scratch) as folder:
-                squash.unpack(file, folder / "root")
+                squash.unpack(file, folder / "root", only)
                 (folder / _DIGEST).write_bytes(_digest(folder / "root"))
                 passes_once(folder / _DIGEST, "tree", lambda: True)
                 folder.rename(tree)
@@ -83,13 +86,5 @@ def _unpack_once(scratch: Path, file: Path, tree: Path) -> None:
 
 def evict(scratch: Path, keep: int) -> None:
     """Remove the trees that nothing uses, but for the `keep` most recently used."""
-    used = {}
-    for path in (scratch / "unpacked").glob("*.used"):
-        with contextlib.suppress(FileNotFoundError):
-            used[path] = path.stat().st_mtime
-    for path in sorted(used, key=used.__getitem__, reverse=True)[keep:]:
-        with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
-            with temporary(scratch) as folder, contextlib.suppress(FileNotFoundError):
-                path.with_suffix("").rename(folder / "evicted")  # first, so that a kill leaves no half tree
-            path.unlink()
+    for _, used in by_last_use(scratch / "unpacked")[::-1][keep:]:
+        evict_idle(scratch, used)
