@@ -1,5 +1,6 @@
 """Small Dockerfiles, built by a user with no subuid, against buildah and against Docker's reference."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -13,6 +14,8 @@ from devkit.users import as_second_user
 from r2e_release.images.build.builder import BuiltImage
 from r2e_release.images.image_options import ImageOptions
 from r2e_release.images.rootfs.copier import lay_out
+from r2e_release.runtime.materialize.clients import safe_name
+from r2e_release.runtime.materialize.flat_images import flatten
 from r2e_release.runtime.model.sandbox_spec import DEFAULT_PATH
 from r2e_release.runtime.model.taskfiles import TaskFile, subtree
 
@@ -133,3 +136,14 @@ def test_like_dockers_reference(name, ours):
     added = {path: list(it) for path, it in tree.items() if base.get(path) != it and it[1] != "<folder>"}
     assert added == LIKE_DOCKER[name]["gives"]
     assert base.keys() <= tree.keys() and "new" not in tree
+
+
+def test_layered_images_flatten_to_the_same(tasks, options, ours, open_folder, tmp_path):
+    folder, layered = open_folder / "layered", dataclasses.replace(options, layout="layered")
+    for name, built in build_as(as_second_user(network=True), tasks, layered, folder).items():
+        assert isinstance(built, BuiltImage), built
+        flatten(built.image, folder / "store", tmp_path)
+        flat = ours(name)[0]
+        files = read_image(folder / "store" / safe_name(built.image))
+        assert files == read_image(open_folder / "ours/store" / flat.file), name
+        assert dataclasses.replace(built.image, file=flat.file, sha256=flat.sha256, parts=()) == flat

@@ -1,14 +1,16 @@
 import pytest
 
 from r2e_release.runtime.base.errors import InfrastructureError
+from r2e_release.runtime.materialize.smoke import choose_tasks
 from r2e_release.runtime.model.route import Image, Route, TaskInfo
+from r2e_release.runtime.model.samples import MOST_SAMPLES
 from r2e_release.tasks.decision import Decision
 from r2e_release.validation.pilot import run_pilot
 from r2e_release.validation.validation import Validation
 
 
-def group(repository, count, image="a.sif"):
-    images = {"environment": Image(image, "", "", "x86_64")}
+def group(repository, count, image="a.sif", base=""):
+    images = {"environment": Image(image, "", "", "x86_64", base=base)}
     return [Route(TaskInfo(f"{repository}-{image}-{n}", "", repository), images) for n in range(count)]
 
 
@@ -56,3 +58,19 @@ def test_a_fault_of_the_machine_stops_it():
 
     with pytest.raises(InfrastructureError):
         pilot(group("a/a", 2), fail)
+
+
+def test_images_of_their_own_are_sampled_by_base():
+    routes = [it for n in range(1000) for it in group("a/a", 1, f"{n}.sif", base="ab"[n % 2])]
+    on_b = {route.task for route in routes if route.image.base == "b"}
+    (warning,), batches = pilot(routes, lambda task: "no bash" if task in on_b else None)
+    assert list(map(len, batches)) == [2, 5]
+    assert warning.startswith("all 6 sampled tasks of 500 with a/a on the base b")
+    assert len(choose_tasks(routes)) == 2
+
+
+def test_samples_are_bounded_and_begin_with_the_largest_groups():
+    routes = [it for n in range(300) for it in group(f"a/{n}", 1)] + group("z/z", 2)
+    (first,), smoked = pilot(routes, lambda task: None)[1], choose_tasks(routes)
+    assert len(first) == len(smoked) == MOST_SAMPLES
+    assert first[0].repository == "z/z" and smoked[-1].startswith("z/z")

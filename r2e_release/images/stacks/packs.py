@@ -26,7 +26,7 @@ MOST_LAYERS, MOST_BYTES = 500, GIB
 #: Smaller groups are put together, in packs of about `_MIXED` bytes and half of `MOST_LAYERS`.
 _SMALL, _MIXED = 4 * MIB, 32 * MIB
 _WORTH_SHARING = 256 << 10
-_UNPACKED_AT_ONCE = GIB
+UNPACKED_AT_ONCE = GIB
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _pack(files: Sequence[tuple[Path, str, int]], compression: str, folder: Path
     for number, (file, name, size) in enumerate(files, 1):
         folder.mkdir(exist_ok=True)
         squash.unpack(file, folder / name)
-        if (waiting := waiting + size) >= _UNPACKED_AT_ONCE or number == len(files):
+        if (waiting := waiting + size) >= UNPACKED_AT_ONCE or number == len(files):
             squash.pack_for_good(folder, target, compression, append=is_begun)
             remove(folder)
             waiting, is_begun = 0, True
