@@ -7,6 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+IMPORTS = (
+    "import asyncio, decimal, doctest, email.mime.text, http.server, logging.handlers, multiprocessing.pool, "
+    "pdb, pydoc, sqlite3, unittest.mock, xml.dom.minidom, pip._internal.commands.install"
+)
+
 
 @dataclass(frozen=True)
 class Ratio:

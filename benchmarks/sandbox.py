@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.common import Ratio, medians
+from benchmarks.common import IMPORTS, Ratio, medians
 from devkit.images import base_image
 from devkit.users import as_second_user
 from r2e_release.runtime.host.programs import find_apptainer, find_tool
@@ -19,10 +19,6 @@ from r2e_release.runtime.model.taskfiles import TaskFile
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
 
-_IMPORTS = (
-    "import asyncio, decimal, doctest, email.mime.text, http.server, logging.handlers, multiprocessing.pool, "
-    "pdb, pydoc, sqlite3, unittest.mock, xml.dom.minidom, pip._internal.commands.install"
-)
 _BARE = Path(__file__).with_name("bare_namespaces.sh")
 
 
@@ -93,7 +89,7 @@ def _one_command(sandbox: Sandbox, sif: Path) -> Ratio:
 def _imports(sandbox: Sandbox, sif: Path, folder: Path) -> Ratio:
     (folder / "bare").mkdir()
     command = ["unshare", "-Urmnpf", "--kill-child", "sh", _BARE, find_tool("squashfuse_ll"), sif]
-    command += [str(filesystem_offset(sif)), _IMPORTS]
+    command += [str(filesystem_offset(sif)), IMPORTS]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder / "bare", bufsize=0, **pipes) as bare:
 
@@ -101,7 +97,7 @@ def _imports(sandbox: Sandbox, sif: Path, folder: Path) -> Ratio:
             bare.stdin.write(b"\n")
             assert bare.stdout.readline() == b"0\n"
 
-        ours, floor = medians(lambda: _run(sandbox, ["python3", "-c", _IMPORTS]), run_bare, repeat=9)
+        ours, floor = medians(lambda: _run(sandbox, ["python3", "-c", IMPORTS]), run_bare, repeat=9)
     return Ratio("An import-heavy run, warm", ours, floor, "bare namespaces", 1.3)
 
 

@@ -1,25 +1,24 @@
 """One pool in both layouts."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-import r2e_release
-from devkit.builds import cli, make_project
+from devkit.builds import Project, cli, make_project
 from devkit.dockerfiles import read_image
 from devkit.harbor import rewards_of, run_harbor
 from devkit.tasks import make_calculator, plain_task, write_folder
 from devkit.tiny import repository_task
+from devkit.users import as_mapped_user
 from r2e_release.runtime.base.files import read_json, read_jsonl
 from r2e_release.runtime.host.programs import find_apptainer
 from r2e_release.runtime.materialize.clients import safe_name
 from r2e_release.runtime.materialize.runtime_folder import RuntimeFolder
-from r2e_release.runtime.model.sandbox_spec import SandboxSpec
 from r2e_release.runtime.sandbox.root.modes import MODES
-from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial.route_sandboxes import image_files
 
 pytestmark = pytest.mark.system
@@ -28,23 +27,32 @@ FROM = "FROM python:3.11-bookworm\n"
 COMMON = f"""{FROM}RUN mkdir -p /srv/old/deep /srv/kept && echo a > /srv/old/deep/a && echo b > /srv/kept/b
 RUN chmod 1777 /srv/kept && ln -s kept /srv/link
 """
-#: 5 MB that no compression shrinks, and that are the same each time.
-BULK = """awk 'BEGIN { srand(1); for (i = 0; i < 5000000; i++) printf "%c", 1 + rand() * 255 }'"""
-CHANGES = f"""{COMMON}RUN rm -r /srv/old /srv/link /bin/wc && mkdir /srv/old /srv/link && echo n > /srv/old/new
+BULK = random.Random(1).randbytes(5_000_000)
+CHANGES = f"""{COMMON}RUN rm -r /srv/old /srv/link /bin/wc && mkdir /srv/old /srv/link
+RUN echo n > /srv/old/new
 RUN rm -r /srv/kept && echo file > /srv/kept && chmod 4711 /srv/kept && ln /srv/kept /srv/twin
 COPY --chmod=600 note /srv/
 ENV GREETING="hello there"
 WORKDIR /srv
 """
-LIST = """cd /; find bin etc srv .singularity.d -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n' | sort
-cat /srv/old/* /srv/note"""
+LIST = """import sys
+from pathlib import Path
+from r2e_release.runtime.model.sandbox_spec import SandboxSpec
+from r2e_release.runtime.sandbox.site import Site
+mode, base, *layers = sys.argv[1:]
+with Site.open(Path.home(), mode) as site:
+    with site.start(SandboxSpec(Path(base), layers=tuple(map(Path, layers)))) as sandbox:
+        find = r"find bin etc srv .singularity.d -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n'"
+        print(sandbox.exec(f"cd /; {find} | sort; cat srv/old/* srv/note").stdout)
+"""
 ANSWER = "".join(f"def answer_{n}(left, right):\n    return left * right + {n}\n" for n in range(9))
 
 
 def sibling(name):
     """It passes only where the files of its own image are there, and those of no other."""
     return plain_task(
-        dockerfile=f"{COMMON}RUN echo {name} > /srv/own-{name} && {BULK} > /srv/bulk-{name}\n",
+        dockerfile=f"{COMMON}RUN echo {name} > /srv/own-{name}\nCOPY bulk /srv/bulk-{name}\n",
+        extra={"environment/bulk": BULK},
         check=f"grep -q hello /tmp/greeting && [ \"$(find / -name 'own-*' 2>/dev/null)\" = /srv/own-{name} ]",
     )
 
@@ -107,7 +115,7 @@ def image_bytes(project):
 def test_both_layouts_decide_and_find_the_same(pools):
     def verdicts(project):
         rows = read_jsonl(project.out / "validation/verdicts.jsonl")
-        return {row["task_id"]: sorted(it["kind"] for it in row["findings"]) for row in rows}
+        return {row["task_id"]: sorted(row["findings"]) for row in rows}
 
     flat, layered = pools.values()
     reasons = {name: row["reason"] for name, row in layered.decisions().items()}
@@ -123,7 +131,7 @@ def test_both_layouts_decide_and_find_the_same(pools):
 def test_only_a_layered_release_has_the_new_format(pools):
     manifests = [read_json(it.out / "dataset_manifest.json") for it in pools.values()]
     assert [it["format_version"] for it in manifests] == [1, 3]
-    assert [r2e_release.verify(it.out) for it in pools.values()] == [[], []]
+    cli("verify", pools["layered"].out)
 
 
 def test_the_base_a_common_beginning_and_equal_files_are_stored_once(pools, runtimes):
@@ -163,11 +171,9 @@ def test_a_stack_its_flattened_image_and_the_flat_build_look_alike_in_a_sandbox(
         [runtimes["layered"].stores.images / safe_name(layered)],
         image_files(runtimes["layered"].stores, layered.parts),
     ]
-    seen = set()
-    with Site.open(tmp_path, mode) as site:
-        for base, *layers in stacks:
-            with site.start(SandboxSpec(base, layers=tuple(layers))) as sandbox:
-                seen.add(sandbox.exec(LIST).stdout)
+    user = as_mapped_user() if mode == "instance" else []
+    command, env = [*user, sys.executable, "-c", LIST, mode], {**os.environ, "HOME": str(tmp_path)}
+    seen = {subprocess.check_output([*command, *stack], env=env) for stack in stacks}
     (listing,) = seen
     assert b"srv/twin f 4711" in listing and b"srv/old/deep" not in listing and b"bin/wc" not in listing
 
@@ -219,7 +225,7 @@ def test_materializing_makes_no_second_copy(pools, runtimes, tmp_path):
 
 def test_a_rebuild_after_clean_and_a_lost_layer_gives_the_same_parts(pools, tmp_path):
     shutil.copytree(pools["layered"].folder, tmp_path / "copy", ignore=shutil.ignore_patterns("runtime"))
-    project = type(pools["layered"])(tmp_path / "copy")
+    project = Project(tmp_path / "copy")
     cli("clean", "--work", project.work)
     assert ": built" not in project.build().stderr
     min(project.work.rglob("parts/*/*.layer"), key=os.path.getsize).write_bytes(b"damaged")
@@ -229,7 +235,7 @@ def test_a_rebuild_after_clean_and_a_lost_layer_gives_the_same_parts(pools, tmp_
 
 
 def test_revalidate_reads_it(pools, tmp_path):
-    cli("revalidate", pools["layered"].out, "--work", tmp_path / "work")
+    cli("revalidate", pools["layered"].out, "--out", tmp_path / "evidence")
 
 
 def test_plan_counts_the_images_and_init_chooses_layers_for_many(tmp_path):
