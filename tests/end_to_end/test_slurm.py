@@ -11,7 +11,7 @@ import pytest
 from devkit.builds import COMMAND, cli, make_project
 from devkit.slurm import LOGIN, OUTSIDE, serve_slurm, wait_for
 from devkit.tasks import plain_task, write_folder
-from r2e_release.runtime.base.files import read_jsonl
+from r2e_release.runtime.base.files import read_json, read_jsonl
 
 pytestmark = pytest.mark.system
 
@@ -171,3 +171,13 @@ def test_a_site_that_cannot_run_our_jobs_gets_one_clear_message(cluster, rebuilt
     rebuilt.configure(slurm={**SETTINGS, **slurm})
     done = rebuilt.build("--executor", "slurm", prefix=cluster.login, env=NO_SANDBOX, status=status)
     assert words in done.stderr.partition("error:")[2]
+
+
+def test_nodes_build_a_common_beginning_once(cluster, tmp_path):
+    common = "FROM python:3.11-bookworm\nRUN sleep 2; head -c 32 /dev/urandom > /id\n"
+    tasks = {str(n): plain_task(dockerfile=f"{common}RUN touch /{n}\n") for n in range(3)}
+    project = make_project(tmp_path, tasks, base="tiny", images={"layout": "layered"})
+    project.configure(slurm={**SETTINGS, "setup": SETUP}, validate={"audits": False})
+    project.build("--executor", "slurm", prefix=cluster.login, env=NO_SANDBOX)
+    stacks = [image["parts"] for image in read_json(project.out / "dataset_manifest.json")["images"]]
+    assert [len({str(part) for part in level}) for level in zip(*stacks, strict=True)] == [1, 1, 3]

@@ -15,6 +15,7 @@ from devkit.dockerfiles import build, build_as, plan, read_image, task_with
 from devkit.users import as_mapped_user, as_second_user
 from r2e_release.images.bases.base_store import fetch_base, resolve_base
 from r2e_release.images.build.builder import build_image
+from r2e_release.images.build.yard import yard_of
 from r2e_release.runtime.base.architecture import ARCHITECTURES, host_architecture
 from r2e_release.runtime.base.errors import InfrastructureError, InputError, TaskError
 from r2e_release.runtime.base.files import sha256_file
@@ -90,6 +91,7 @@ def test_a_damaged_cache_is_no_verdict_and_heals(built, store, folder, damage):
 def test_a_moved_store_gives_the_same_image(busybox, store, site, tmp_path):
     files = task_with(f"FROM busybox\nRUN {RANDOM} > /id")
     pins = {"busybox": resolve_base("busybox", host_architecture(), busybox)}
+    yard_of(site).clear()  # an earlier test has unpacked that base
     with pytest.raises(InputError, match="not been fetched"):
         build_image(plan(files), files, pins, store, site)
     fetch_base(pins["busybox"], busybox, store)
