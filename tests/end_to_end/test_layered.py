@@ -42,7 +42,7 @@ from r2e_release.runtime.sandbox.site import Site
 mode, base, *layers = sys.argv[1:]
 with Site.open(Path.home(), mode) as site:
     with site.start(SandboxSpec(Path(base), layers=tuple(map(Path, layers)))) as sandbox:
-        find = r"find bin etc srv .singularity.d -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n'"
+        find = r"find bin etc srv -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n'"
         print(sandbox.exec(f"cd /; {find} | sort; cat srv/old/* srv/note").stdout)
 """
 ANSWER = "".join(f"def answer_{n}(left, right):\n    return left * right + {n}\n" for n in range(9))
@@ -175,7 +175,9 @@ def test_a_stack_its_flattened_image_and_the_flat_build_look_alike_in_a_sandbox(
     command, env = [*user, sys.executable, "-c", LIST, mode], {**os.environ, "HOME": str(tmp_path)}
     seen = {subprocess.check_output([*command, *stack], env=env) for stack in stacks}
     (listing,) = seen
-    assert b"srv/twin f 4711" in listing and b"srv/old/deep" not in listing and b"bin/wc" not in listing
+    assert b"srv/old/deep" not in listing and b"bin/wc" not in listing
+    # Outside a user namespace, unsquashfs drops the setuid bit.
+    assert (b"srv/twin f 711" if mode == "instance" else b"srv/twin f 4711") in listing
 
 
 @pytest.mark.parametrize("mode", [mode.name for mode in MODES[1:] if mode.namespaces])

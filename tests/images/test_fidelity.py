@@ -14,6 +14,7 @@ from devkit.users import as_second_user
 from r2e_release.images.build.builder import BuiltImage
 from r2e_release.images.image_options import ImageOptions
 from r2e_release.images.rootfs.copier import lay_out
+from r2e_release.runtime.host.scratch import open_scratch
 from r2e_release.runtime.materialize.clients import safe_name
 from r2e_release.runtime.materialize.flat_images import flatten
 from r2e_release.runtime.model.sandbox_spec import DEFAULT_PATH
@@ -142,7 +143,7 @@ def test_layered_images_flatten_to_the_same(tasks, options, ours, open_folder, t
     folder, layered = open_folder / "layered", dataclasses.replace(options, layout="layered")
     for name, built in build_as(as_second_user(network=True), tasks, layered, folder).items():
         assert isinstance(built, BuiltImage), built
-        flatten(built.image, folder / "store", tmp_path)
+        flatten(built.image, folder / "store", open_scratch(tmp_path))
         flat = ours(name)[0]
         files = read_image(folder / "store" / safe_name(built.image))
         assert files == read_image(open_folder / "ours/store" / flat.file), name

@@ -62,7 +62,7 @@ def test_a_fault_of_the_machine_stops_it():
 
 def test_images_of_their_own_are_sampled_by_base():
     routes = [it for n in range(1000) for it in group("a/a", 1, f"{n}.sif", base="ab"[n % 2])]
-    on_b = {route.task for route in routes if route.image.base == "b"}
+    on_b = [route.task for route in routes if route.image.base == "b"]
     (warning,), batches = pilot(routes, lambda task: "no bash" if task in on_b else None)
     assert list(map(len, batches)) == [2, 5]
     assert warning.startswith("all 6 sampled tasks of 500 with a/a on the base b")
