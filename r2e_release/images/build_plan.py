@@ -20,3 +20,4 @@ class BuildPlan:
     provisions: Provisions = field(default_factory=Provisions)
     compression: str = "zstd"
     timeout_sec: float = 3600.0  # for each RUN, on its native architecture
+    outline: str = ""  # a key of its steps and settings, as far as they are known without the bases

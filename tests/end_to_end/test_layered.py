@@ -242,9 +242,10 @@ def test_revalidate_reads_it(pools, tmp_path):
 
 def test_plan_counts_the_images_and_init_chooses_layers_for_many(tmp_path):
     tasks = {f"t{n}": plain_task(dockerfile=f"FROM base:{n % 2}\nRUN echo {n // 2}\n") for n in range(10)}
+    same = plain_task(dockerfile="# a remark\nFROM base:0\nRUN echo 0\n", extra={"environment/unused": "x"})
     for count in (9, 10):
         folder = tmp_path / str(count)
-        write_folder(folder / "tasks", dict(list(tasks.items())[:count]) | {"same": tasks["t0"]})
+        write_folder(folder / "tasks", dict(list(tasks.items())[:count]) | {"same": same})
         cli("init", "tasks", cwd=folder)
         assert ("layout: layered" in (folder / "release.yaml").read_text()) == (count == 10)
         assert f"Distinct images: {count}. Bases: 2." in cli("plan", folder / "release.yaml").stdout

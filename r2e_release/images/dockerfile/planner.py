@@ -8,6 +8,7 @@ from r2e_release.images.dockerfile.definition import find_definition
 from r2e_release.images.dockerfile.stage_reader import read_recipe
 from r2e_release.images.image_options import ImageOptions
 from r2e_release.images.tools.needs import Provisions
+from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.model.task_settings import Environment
 from r2e_release.runtime.model.taskfiles import TaskFiles
 
@@ -33,4 +34,5 @@ def plan_image(
         provisions=provisions,
         compression=options.compression,
         timeout_sec=max(environment.build_timeout_sec, BuildPlan.timeout_sec),
+        outline=key_of(recipe.final.key, recipe.config.to_oci()),
     )

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 #: By architecture, then by the context of each container.
 Plans = dict[str, dict[str, BuildPlan]]
-#: The bases of each of a task's images, by a key of its plan.
+#: The bases of each of a task's images, by a key of what is built.
 ImageNote = dict[str, tuple[str, ...]]
 
 
@@ -83,7 +83,7 @@ def survey(
 
 @dataclass(frozen=True)
 class ImageCount:
-    """Distinct images and bases. Plans that differ only in what is never built count twice."""
+    """Distinct images and bases. Two names for one base count twice, since no base has been fetched."""
 
     images: int
     bases: Counter[str]  # by FROM reference: the images that name it
@@ -95,7 +95,12 @@ class ImageCount:
 
 
 def note_images(plans: Plans) -> ImageNote:
-    return {key_of(plan): plan.references for some in plans.values() for plan in some.values()}
+    return {_image_key(plan): plan.references for some in plans.values() for plan in some.values()}
+
+
+def _image_key(plan: BuildPlan) -> str:
+    """Like a build key, it leaves out comments, unused stages and files that are not copied."""
+    return key_of(plan.references, plan.outline, plan.provisions)
 
 
 def plan(config: Config, work: Path | None = None) -> tuple[list[Decision], Sequence[str], ImageCount]:
