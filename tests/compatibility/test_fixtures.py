@@ -25,7 +25,8 @@ def test_the_lock_opens():
 def test_every_option_stays_and_no_new_one_is_required(command, before):
     now = {flag: set(words.split()) for flag, words in command_options()[command].items()}
     for flag, words in before.items():
-        assert set(words.split()) <= now[flag], flag
+        allowed = now[flag] | ({"required"} if "value" in now[flag] else set())  # it may become optional
+        assert set(words.split()) <= allowed, flag
     assert [flag for flag in now.keys() - before.keys() if "required" in now[flag]] == []
 
 

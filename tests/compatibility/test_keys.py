@@ -62,6 +62,7 @@ RECORDS = [
 ]
 #: The fields that came later. Stored keys stand for these defaults, so add to this and never change an entry.
 LATER_DEFAULTS = {"Route.variables": "", "Route.tags": "", "Route.grading": None}
+LATER_DEFAULTS |= {"Image.base": "", "Image.parts": ()}
 each_record = pytest.mark.parametrize(
     ("record", "golden"), RECORDS, ids=[type(r).__name__ for r, _ in RECORDS]
 )

@@ -63,7 +63,7 @@ def test_every_damaged_cache_is_made_again_by_one_build(sound, environment, tmp_
         "r2e-work/trials/*/*",
         "r2e-work/ledger.jsonl",
     ]
-    patterns += ["scratch/**/*.layer", "scratch/**/views/*/*.whl", "scratch/**/index.html"]
+    patterns += ["scratch/**/*.layer", "scratch/**/shown/*/*.whl", "scratch/**/index.html"]
     for pattern in patterns:
         paths = list(project.folder.glob(pattern))
         assert paths, pattern

@@ -233,3 +233,8 @@ def test_a_runtime_folder_of_a_newer_format_is_neither_opened_nor_overwritten(re
         with pytest.raises(InputError, match="format version 99"):
             use(tmp_path)
     assert snapshot(tmp_path) == before
+
+
+def test_a_runtime_folder_is_required_unless_files_are_only_listed(copy, script):
+    assert "required: --runtime-root" in script(copy, status=2).stderr
+    assert "SHA256SUMS" in script(copy, "--list-files").stdout

@@ -126,7 +126,7 @@ def test_a_damaged_store_is_the_machines_fault(tmp_path, damage):
 
     with pytest.raises(InfrastructureError, match="one-1-py3"):
         wheel_view(tmp_path / "cache", tmp_path, [wheel])
-    assert not list((tmp_path / "cache/views").iterdir())
+    assert not [it for it in (tmp_path / "cache/shown").iterdir() if it.suffix != ".used"]
 
 
 def test_a_killed_pip_is_not_taken_for_a_package_that_cannot_be_built():

@@ -44,15 +44,13 @@ def crosscheck(release: Release) -> Iterator[Problem]:
         yield from _some(layout.subset_path(name), "not retained", set(members) - retained)
         if len(set(members)) != release.manifest["subsets"][name]:
             yield Problem("inconsistent", layout.subset_path(name), f"{layout.MANIFEST} gives another size")
-    unroutable = list(_check_routes(release, routes, retained))
-    yield from unroutable
+    yield from _check_routes(release, routes, retained)
     first = {row["task_id"]: row for row in routes if row["architecture"] == release.architectures[0]}
     yield from _check_tasks(release, first, subsets)
     yield from _check_trials(release, retained, routes)
     yield from _check_grading(release, routes)
-    yield from _check_smoke(
-        release, [] if unroutable else [route_from_row(it, release.images) for it in routes]
-    )
+    whole = (row for row in routes if set(row["images"].values()) <= release.images.keys())
+    yield from _check_smoke(release, [route_from_row(row, release.images) for row in whole])
 
 
 def _some(path: str, what: str, culprits: Iterable[str]) -> Iterator[Problem]:
@@ -128,9 +126,9 @@ def _check_grading(release: Release, routes: Sequence[Row]) -> Iterator[Problem]
     if release.manifest["format_version"] == layout.PLAIN_VERSION:
         planned = (row["task_id"] for row in routes if "grading" in row)
         yield from _some(layout.ROUTING, f"a grading plan in format version {layout.PLAIN_VERSION}", planned)
-    if release.manifest["format_version"] < layout.FORMAT_VERSION:
+    if release.manifest["format_version"] < layout.LAYERED_VERSION:
         layered = (file for file, image in release.images.items() if image.parts)
-        yield from _some(layout.MANIFEST, f"layered, before format version {layout.FORMAT_VERSION}", layered)
+        yield from _some(layout.MANIFEST, f"layered, before format version {layout.LAYERED_VERSION}", layered)
     verdicts = list(release.verdicts())
     shown = {(it.task_id, it.architecture): it.grading_level or "plain" for it in verdicts}
     other = (
@@ -153,4 +151,8 @@ def _check_smoke(release: Release, routes: Sequence[Route]) -> Iterator[Problem]
         if (route.task.task_id, route.image.architecture) in tried
     )
     if smoke["tasks"] < MOST_SAMPLES:
-        yield from _some(layout.SMOKE, "no task of", set[str]().union(*groups).difference(*smoked))
+        yield from _some(
+            layout.SMOKE,
+            "no task of this repository or image, or at this level",
+            set[str]().union(*groups).difference(*smoked),
+        )

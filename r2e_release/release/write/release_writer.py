@@ -150,7 +150,7 @@ def _write_manifest(
     version = layout.GRADED_VERSION if has_plans else layout.PLAIN_VERSION
     manifest = {
         "format": layout.FORMAT,
-        "format_version": layout.FORMAT_VERSION if any("parts" in image for image in images) else version,
+        "format_version": layout.LAYERED_VERSION if any("parts" in image for image in images) else version,
         "name": contents.name,
         "tool_version": __version__,
         "source": contents.source,

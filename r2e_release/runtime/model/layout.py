@@ -4,7 +4,8 @@ from __future__ import annotations
 
 FORMAT = "r2e-release"
 #: A release has the lowest version that holds it: 2 with a grading plan, and 3 with layered images.
-PLAIN_VERSION, GRADED_VERSION, FORMAT_VERSION = 1, 2, 3
+PLAIN_VERSION, GRADED_VERSION, LAYERED_VERSION = 1, 2, 3
+FORMAT_VERSION = LAYERED_VERSION
 
 CARD = "README.md"
 CHECKSUMS = "SHA256SUMS"

@@ -160,10 +160,10 @@ def test_what_is_no_release_is_wrong_input(tmp_path):
 
 
 def test_a_newer_format_is_refused_plainly(copy):
-    write_json(copy / layout.MANIFEST, {"format": "r2e-release", "format_version": 3})
+    write_json(copy / layout.MANIFEST, {"format": "r2e-release", "format_version": 99})
     for arguments in (["verify", copy], ["diff", copy, copy]):
         done = command(*arguments)
-        assert done.exit_code == 2 and "format version 3" in done.stderr and "Upgrade" in done.stderr
+        assert done.exit_code == 2 and "format version 99" in done.stderr and "Upgrade" in done.stderr
 
 
 def test_format_1_still_opens(release, tmp_path):

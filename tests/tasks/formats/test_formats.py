@@ -62,6 +62,6 @@ def test_a_plan_reads_and_parses_each_task_once(tmp_path, monkeypatch):
 
     count(folders, "read_task_folder")
     count(tomllib, "loads")
-    decisions, _ = plan(parse_config("name: x\nsource: {path: tasks}\n", tmp_path / "release.yaml"))
+    decisions, *_ = plan(parse_config("name: x\nsource: {path: tasks}\n", tmp_path / "release.yaml"))
     assert [decision.decision for decision in decisions] == ["selected"] * 3
     assert calls == ["read_task_folder", "loads"] * 3
