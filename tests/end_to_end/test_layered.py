@@ -42,7 +42,8 @@ from r2e_release.runtime.sandbox.site import Site
 mode, base, *layers = sys.argv[1:]
 with Site.open(Path.home(), mode) as site:
     with site.start(SandboxSpec(Path(base), layers=tuple(map(Path, layers)))) as sandbox:
-        find = r"find bin etc srv -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n'"
+        find = "find bin etc srv .singularity.d -path .singularity.d/jobs -prune"  # an instance's commands
+        find += r" -o -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n'"
         print(sandbox.exec(f"cd /; {find} | sort; cat srv/old/* srv/note").stdout)
 """
 ANSWER = "".join(f"def answer_{n}(left, right):\n    return left * right + {n}\n" for n in range(9))
