@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 NEW_MOUNTS, NEW_USER, NEW_PIDS, NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
+NEW_NAMES, NEW_IPC = 0x4000000, 0x8000000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
 REMOUNT, BIND, RECURSIVE, PRIVATE, SLAVE = 0x20, 0x1000, 0x4000, 0x40000, 0x80000
 SET_DEATH_SIGNAL, SET_DUMPABLE, SET_SECCOMP, DROP_BOUND, SET_SUBREAPER, NO_NEW_PRIVILEGES = (
@@ -80,19 +81,30 @@ def new_bell() -> int:
     return _call("eventfd", "", 0, os.O_CLOEXEC | os.O_NONBLOCK)
 
 
-def clone_mount(source: Path) -> int:
+def clone_mount(source: Path, *, recursive: bool = False) -> int:
     """A descriptor that `attach_mount` can use in any mount namespace."""
-    return _call("syscall", "open_tree", _OPEN_TREE, _HERE, os.fsencode(source), 1 | os.O_CLOEXEC)  # _CLONE
+    flags = 1 | os.O_CLOEXEC | (0x8000 if recursive else 0)  # OPEN_TREE_CLONE, AT_RECURSIVE
+    return _call("syscall", f"open_tree {source}", _OPEN_TREE, _HERE, os.fsencode(source), flags)
 
 
-def attach_mount(tree: int, target: Path) -> None:
-    _call("syscall", "move_mount", _MOVE_MOUNT, tree, b"", _HERE, os.fsencode(target), 4)  # _F_EMPTY_PATH
+def attach_mount(tree: int, target: str | Path) -> None:
+    arguments = (tree, b"", _HERE, os.fsencode(target), 4)  # MOVE_MOUNT_F_EMPTY_PATH
+    _call("syscall", f"move_mount {target}", _MOVE_MOUNT, *arguments)
+
+
+def pivot_root() -> None:
+    """To the working folder. The old root lies on top of it until it is unmounted."""
+    _call("pivot_root", "into the sandbox", b".", b".")
+
+
+def restrict(target: str | Path, flags: int) -> None:
+    """Remount with more flags. A user namespace must repeat those that the mount came with."""
+    kept = os.statvfs(target).f_flag & (READ_ONLY | NO_SUID | NO_DEVICES | NO_EXEC)
+    mount("", target, flags=REMOUNT | BIND | kept | flags)
 
 
 def make_read_only(target: str | Path) -> None:
-    """Remount. A user namespace must repeat the flags that the mount came with."""
-    kept = os.statvfs(target).f_flag & (NO_SUID | NO_DEVICES | NO_EXEC)
-    mount("", target, flags=REMOUNT | BIND | READ_ONLY | kept)
+    restrict(target, READ_ONLY)
 
 
 def bind_read_only(target: str | Path) -> None:

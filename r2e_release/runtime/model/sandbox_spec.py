@@ -103,3 +103,5 @@ class Profile:
     network: str = "none"  # or `no-sockets`, where a site has no network namespaces
     mounts: tuple[str, ...] = ()
     limits: tuple[str, ...] = ()  # which of cpus and memory are enforced
+    #: `shared`: Apptainer made one container, and each sandbox had namespaces of its own inside it.
+    container: Literal["own", "shared"] = "own"

@@ -18,6 +18,13 @@ from r2e_release.runtime.sandbox.traffic.channel import Message
 #: RLIMIT_LOCKS, which Linux no longer enforces. Every descendant of a command inherits its value, even a
 #: daemon, so a value of its own tells which processes a timeout must kill.
 MARK = 10
+#: Where Apptainer looks for a container's start-up scripts.
+METADATA = "/.singularity.d"
+#: Of every container that Apptainer makes for us.
+OPTIONS = (
+    *("--writable", "--ipc", "--cleanenv"),
+    *("--no-mount", "bind-paths,cwd,home,hostfs,tmp", "--bind", "/dev/full"),
+)
 
 
 class Job(Protocol):

@@ -223,6 +223,7 @@ class Site:
                 network=self.cut or "host",
                 mounts=_MOUNTS,
                 limits=self._delegation.limits if self._delegation else (),
+                container="shared" if self.mode.namespaces else "own",
             )
         return self._profiles[architecture]
 

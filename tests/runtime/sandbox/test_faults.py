@@ -34,7 +34,17 @@ def test_what_a_task_does_to_itself_is_no_fault_of_the_machine(sandbox, output):
 
 
 @pytest.mark.parametrize(
-    "victim", ["Apptainer", "init", "r2e-worker", "r2e-supervisor", "r2e-keeper", "r2e-lender", "squashfuse"]
+    "victim",
+    [
+        "Apptainer",
+        "init",
+        "r2e-worker",
+        "r2e-supervisor",
+        "r2e-nursery",
+        "r2e-keeper",
+        "r2e-lender",
+        "squashfuse",
+    ],
 )
 def test_a_killed_part_is_a_fault_and_the_next_sandbox_works(own, busybox, eventually, output, victim):
     site, processes = own

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import errno
 import functools
+import io
 import itertools
 import os
 import shlex
@@ -20,10 +22,18 @@ from r2e_release.runtime.host import cpus
 from r2e_release.runtime.host.programs import apptainer_environment
 from r2e_release.runtime.host.rlimits import fix_task_limits
 from r2e_release.runtime.model.downloads import Door
-from r2e_release.runtime.sandbox.container import Container, kill_marked, require_isolation, set_mark
+from r2e_release.runtime.model.sandbox_spec import Mount
+from r2e_release.runtime.sandbox.container import (
+    METADATA,
+    OPTIONS,
+    Container,
+    kill_marked,
+    require_isolation,
+    set_mark,
+)
 from r2e_release.runtime.sandbox.root import root_plan
 from r2e_release.runtime.sandbox.root.finishing import finish_root
-from r2e_release.runtime.sandbox.root.root_plan import METADATA, RootPlan
+from r2e_release.runtime.sandbox.root.root_plan import HOSTNAME, RootPlan
 from r2e_release.runtime.sandbox.root.stubs import Stubs
 from r2e_release.runtime.sandbox.root.tracker import Tracker
 from r2e_release.runtime.sandbox.traffic.channel import Message
@@ -62,8 +72,11 @@ class InstanceContainer:
         self._jobs.with_name("env").mkdir()
         self._jobs.with_name("startscript").write_bytes((_HERE / "startscript.sh").read_bytes())
         self._jobs.with_name("startscript").chmod(0o755)
-        options = ["--contain", "--pid-file", str(plan.folder / "pid")]
-        options += root_plan.container_options(plan, self._stubs, self._jobs.parent, address="")
+        options = [*OPTIONS, "--contain", "--hostname", HOSTNAME, "--pid-file", str(plan.folder / "pid")]
+        options += ["--net", "--network", "none"] if plan.network == "none" else []
+        metadata = Mount(self._jobs.parent, self._stubs.add(METADATA))  # it hides the image's own scripts
+        for mount in (metadata, *root_plan.make_mounts(plan, self._stubs, address="")):
+            options += ["--mount", _spelt(mount)]
         with tempfile.TemporaryFile(dir=plan.folder) as words:
             self._watcher = watcher = subprocess.Popen(
                 ["/bin/sh", _HERE / "watch.sh", self._program, self._name, *options, plan.root],
@@ -135,6 +148,13 @@ class InstanceContainer:
                 os.close(self._seats)
                 self._seats = -1
             self._stubs.remove()
+
+
+def _spelt(mount: Mount) -> str:
+    fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
+    line = io.StringIO()
+    csv.writer(line).writerow(fields if mount.writable else [*fields, "ro"])
+    return line.getvalue().removesuffix("\r\n")
 
 
 @functools.cache

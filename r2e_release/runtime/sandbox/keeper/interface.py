@@ -21,6 +21,7 @@ _SETTINGS = {
 
 def add_interface() -> None:
     """Where the kernel can make none, loopback gets the address."""
+    netlink.set_up(netlink.LOOPBACK)
     for name, value in _SETTINGS.items():
         with contextlib.suppress(OSError):
             Path("/proc/sys/net", name).write_bytes(value)

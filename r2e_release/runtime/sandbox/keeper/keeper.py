@@ -1,4 +1,4 @@
-"""The keeper: holds the image mounts, and forks a supervisor for each sandbox.
+"""The keeper: holds the image mounts, and the container in which the sandboxes start.
 
 A request comes with a channel of its own. A mount is in use for as long as that channel is open.
 """
@@ -7,38 +7,31 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import gc
 import os
 import signal
 import socket
 import sys
 from pathlib import Path
 
-from r2e_release.runtime.base.architecture import host_architecture
 from r2e_release.runtime.base.errors import ReleaseError
 from r2e_release.runtime.base.process import run
 from r2e_release.runtime.host import id_ranges, linux, scratch
-from r2e_release.runtime.host.cpus import cpuinfo
 from r2e_release.runtime.host.obstacles import no_user_namespace
 from r2e_release.runtime.host.programs import apptainer_environment
-from r2e_release.runtime.sandbox.keeper import lister
+from r2e_release.runtime.sandbox.keeper import lister, shared_container
 from r2e_release.runtime.sandbox.keeper.borrowed_mounts import Mounts
 from r2e_release.runtime.sandbox.keeper.emulation import register_emulator
-from r2e_release.runtime.sandbox.keeper.holder import holder_program
-from r2e_release.runtime.sandbox.keeper.supervisor import supervise
+from r2e_release.runtime.sandbox.keeper.nursery import Nursery
 from r2e_release.runtime.sandbox.traffic import channel
-
-_HERE = Path(__file__).parent
 
 
 class Keeper:
     def __init__(self, home: Path, caller: socket.socket, bell: int) -> None:
         self._home = home
-        self._bell = bell
         self._mounts = Mounts(home)
         self._caller = caller
         self._leases: dict[int, tuple[socket.socket, str]] = {}
-        self._supervisors: set[int] = set()
+        self._nursery = Nursery(home, bell)
 
     def serve(self) -> None:
         """Until the caller has gone."""
@@ -59,14 +52,13 @@ class Keeper:
     def close(self) -> None:
         """Waits for no lender that other keepers still use."""
         self._mounts.close()
-        while self._supervisors:
-            self._supervisors.discard(os.wait()[0])
+        self._nursery.close()
         self._reap()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                self._supervisors.discard(pid)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
     def _answer(self, request: channel.Message, asker: socket.socket) -> None:
         with asker, contextlib.suppress(ConnectionError):
@@ -87,13 +79,10 @@ class Keeper:
                     status = os.waitpid(linux.fork(lambda: linux.unshare(linux.NEW_NETWORK)), 0)[1]
                     channel.send(asker, {"works": status == 0})
                 elif request["do"] == "try order":
-                    status = os.waitpid(linux.fork(lambda: lister.try_on(self._home / "metadata")), 0)[1]
+                    status = os.waitpid(linux.fork(lambda: lister.try_on(self._home)), 0)[1]
                     channel.send(asker, {"works": status == 0})
                 else:
-                    kept = [asker.fileno(), self._bell]
-                    cpuinfo()  # read here once, for every supervisor
-                    pid = linux.fork(lambda: supervise(asker, request, self._home, self._bell), kept)
-                    self._supervisors.add(pid)
+                    self._nursery.start_sandbox(request, asker)
             except (OSError, ReleaseError) as error:
                 channel.send(asker, channel.fault(error))
 
@@ -149,8 +138,4 @@ def _furnish(home: Path) -> None:
         os.chown(home, 1, 1)
         os.chown(home, 0, 0)
     linux.mount("tmpfs", home, "tmpfs", options="mode=700")
-    (home / "metadata/env").mkdir(parents=True)
-    (home / "metadata/hold").write_bytes(holder_program(host_architecture()))
-    (home / "metadata/hold").chmod(0o755)
-    (home / "apptainer.conf").write_bytes((_HERE / "apptainer.conf").read_bytes())
-    gc.freeze()  # forks then copy fewer pages
+    shared_container.furnish(home)

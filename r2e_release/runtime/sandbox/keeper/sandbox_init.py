@@ -1,4 +1,4 @@
-"""The sandbox's init: process 1 of a PID namespace inside Apptainer's.
+"""The sandbox's init: process 1 of the namespaces that it makes inside those of the shared container.
 
 No signal from a task reaches it, so `kill -9 -1` ends only the task's own processes. It reaps orphans,
 and is the warden, whose answers also tell the supervisor that the sandbox lives.
@@ -13,67 +13,103 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from r2e_release.runtime.base.errors import InfrastructureError
-from r2e_release.runtime.host import linux
+from r2e_release.runtime.base.errors import InfrastructureError, ReleaseError
+from r2e_release.runtime.host import id_ranges, linux
 from r2e_release.runtime.host.gauges import kernel_version
-from r2e_release.runtime.host.scratch import mount_table
+from r2e_release.runtime.model.sandbox_spec import Mount
 from r2e_release.runtime.sandbox.bounds.shares import Shares
+from r2e_release.runtime.sandbox.keeper import sandbox_mounts
 from r2e_release.runtime.sandbox.keeper.interface import add_interface
 from r2e_release.runtime.sandbox.keeper.warden import RESERVED_PIDS, Warden
-from r2e_release.runtime.sandbox.root.root_plan import METADATA, RootPlan
+from r2e_release.runtime.sandbox.root.root_plan import HOSTNAME, RootPlan
 from r2e_release.runtime.sandbox.traffic import channel
 
-_SAFE = linux.NO_SUID | linux.NO_DEVICES | linux.NO_EXEC
-# When the user is the host's root, file permissions would let a task change the host through these.
-_READ_ONLY = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "driver", "mtrr", "dynamic_debug")
-_HIDDEN = ("kcore", "keys", "timer_list", "sched_debug")
-_DEVICES = ("null", "zero", "random", "urandom", "tty", "full")
+#: In the order in which they are joined, after the user namespace.
+_NAMESPACES = {
+    "ipc": linux.NEW_IPC,
+    "uts": linux.NEW_NAMES,
+    "net": linux.NEW_NETWORK,
+    "mnt": linux.NEW_MOUNTS,
+    "pid": linux.NEW_PIDS,
+}
 #: Before Linux 6.14, the one pid_max is the host's.
 _HAS_OWN_PID_MAX = kernel_version() >= (6, 14)
 
 
-def start(namespaces: Sequence[int], plan: RootPlan, masks: Mapping[str, bytes]) -> tuple[socket.socket, int]:
-    """Returns the channel to it, and its PID namespace. `masks` stand in for files of /proc and /sys."""
+class Init(NamedTuple):
+    pid: int
+    line: socket.socket
+    namespaces: dict[str, int]
+
+
+def start(
+    container: Mapping[str, int], plan: RootPlan, mounts: Sequence[Mount], masks: Mapping[str, bytes]
+) -> Init:
+    """`container` has the namespaces of the shared one. The init ends up a child of this process."""
+    own = {name: flag for name, flag in _NAMESPACES.items() if name != "net" or plan.network == "none"}
+    names = ["user", *own]
     ours, theirs = socket.socketpair()
 
-    def join() -> None:
-        linux.set_title("init")
-        for namespace in namespaces:
-            linux.setns(namespace)
-        sys.meta_path.clear()  # from here on, an import would load the task's code
-        linux.fork(nest, [theirs.fileno()])
-
     def nest() -> None:
-        linux.unshare(linux.NEW_PIDS)
-        linux.fork(lambda: _be_init(theirs, plan, masks), [theirs.fileno()])
+        linux.set_title("init")
+        try:
+            sources = (plan.root, *(mount.source for mount in mounts))
+            trees = [linux.clone_mount(source, recursive=True) for source in sources]
+            _leave_container(container, plan, sum(own.values()))
+            linux.fork(lambda: _be_init(theirs, plan, mounts, trees, masks, names), [theirs.fileno(), *trees])
+        except (OSError, ReleaseError) as error:
+            channel.send(theirs, {"fault": f"cannot make the sandbox's namespaces: {error}"})
 
     with theirs:
-        linux.fork(join, [theirs.fileno(), *namespaces])
+        os.waitpid(linux.fork(nest, [theirs.fileno(), *container.values()]), 0)
     try:
-        return ours, channel.answer(ours)[1][0]
+        answer, namespaces = channel.answer(ours)
     except ConnectionError as error:
         raise InfrastructureError("the sandbox ended as it started") from error
+    return Init(answer["pid"], ours, dict(zip(names, namespaces)))
 
 
-def _be_init(supervisor: socket.socket, plan: RootPlan, masks: Mapping[str, bytes]) -> None:
-    shares = plan.shares
+def _leave_container(container: Mapping[str, int], plan: RootPlan, flags: int) -> None:
+    """Go into it, and from there into new namespaces. Processes are counted by user namespace."""
+    linux.setns(container["user"])
+    linux.setns(container["mnt"])
+    sys.meta_path.clear()  # from here on, an import would load the task's code
+    if plan.users == "real":
+        id_ranges.enter()
+        linux.unshare(flags)
+    else:
+        linux.new_user_namespace(0, 0, flags)
+
+
+def _be_init(
+    supervisor: socket.socket,
+    plan: RootPlan,
+    mounts: Sequence[Mount],
+    trees: Sequence[int],
+    masks: Mapping[str, bytes],
+    names: Sequence[str],
+) -> None:
     try:
-        linux.mount("proc", "/proc", "proc", _SAFE)
-        _set_kernel_limits(shares)
+        pid = int(os.readlink("/proc/self"))  # this /proc is still the container's
+        namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in names]
+        socket.sethostname(HOSTNAME)
+        _set_kernel_limits(plan.shares)
         if plan.network == "none":
             add_interface()
-        if plan.users == "real":  # Apptainer mounts the root with nosuid
-            linux.mount("", "/", flags=linux.REMOUNT | linux.BIND | linux.NO_DEVICES)
-        _seal_mounts(shares, masks)
-        namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        sandbox_mounts.enter_root(plan, trees[0])
+        sandbox_mounts.attach(mounts, trees[1:])
+        sandbox_mounts.seal(plan, masks)
     except OSError as error:
         channel.send(supervisor, {"fault": f"cannot finish the sandbox's mounts: {error}"})
         return
     linux.prctl(linux.SET_DUMPABLE, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    channel.send(supervisor, {}, [namespace])
-    warden = Warden(shares)
+    channel.send(supervisor, {"pid": pid}, namespaces)
+    for file in (*namespaces, *trees):
+        os.close(file)
+    warden = Warden(plan.shares)
     with contextlib.suppress(ConnectionError):
         while True:
             channel.send(supervisor, warden.look(channel.receive(supervisor)[0]))
@@ -87,40 +123,3 @@ def _set_kernel_limits(shares: Shares) -> None:
     for name, value in limits.items():
         with contextlib.suppress(OSError):
             Path("/proc/sys/kernel", name).write_bytes(b"%d" % value)
-
-
-def _seal_mounts(shares: Shares, masks: Mapping[str, bytes]) -> None:
-    try:
-        linux.mount("sysfs", "/sys", "sysfs", _SAFE | linux.READ_ONLY)
-    except OSError:  # with the host's network, only the host's own can be had
-        for point, _ in mount_table():
-            if f"{point}/".startswith("/sys/"):
-                with contextlib.suppress(PermissionError, FileNotFoundError):  # out of reach for tasks too
-                    linux.make_read_only(point)
-    for name in _READ_ONLY:
-        with contextlib.suppress(FileNotFoundError):
-            linux.bind_read_only(f"/proc/{name}")
-    for name in _DEVICES:
-        with contextlib.suppress(FileNotFoundError):
-            linux.make_read_only(f"/dev/{name}")
-    for name in _HIDDEN:
-        with contextlib.suppress(FileNotFoundError):
-            linux.mount("/dev/null", f"/proc/{name}", flags=linux.BIND)
-    linux.mount(
-        "", "/dev", flags=linux.REMOUNT | linux.NO_SUID, options="size=64m,nr_inodes=4096"
-    )  # as Docker
-    _mask(masks)
-    options = f"mode=1777,size={shares.memory // 2},nr_inodes={shares.memory // 8192}"
-    linux.mount("shm", "/dev/shm", "tmpfs", linux.NO_SUID | linux.NO_DEVICES, options)
-    linux.unmount(METADATA)
-
-
-def _mask(masks: Mapping[str, bytes]) -> None:
-    if masks:
-        linux.mount("masks", "/dev/shm", "tmpfs", _SAFE)
-        for number, (path, data) in enumerate(masks.items()):
-            Path(f"/dev/shm/{number}").write_bytes(data)
-            with contextlib.suppress(FileNotFoundError):
-                linux.mount(f"/dev/shm/{number}", path, flags=linux.BIND)
-                linux.make_read_only(path)
-        linux.unmount("/dev/shm")

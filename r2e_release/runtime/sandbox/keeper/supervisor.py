@@ -1,4 +1,4 @@
-"""One sandbox's supervisor: puts its root together, has Apptainer start it, and cleans up after it."""
+"""One sandbox's supervisor: puts its root together, starts its init, and cleans up after it."""
 
 from __future__ import annotations
 
@@ -8,22 +8,18 @@ import os
 import select
 import signal
 import socket
-import struct
 import subprocess
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from r2e_release.runtime.base.errors import InfrastructureError, ReleaseError
+from r2e_release.runtime.base.errors import ReleaseError
 from r2e_release.runtime.base.records import dump, load
-from r2e_release.runtime.host import cpus, id_ranges, linux
+from r2e_release.runtime.host import cpus, linux
 from r2e_release.runtime.host.gauges import is_real_root
-from r2e_release.runtime.host.programs import apptainer_environment
 from r2e_release.runtime.host.scratch import remove_tree
 from r2e_release.runtime.model.downloads import Door
-from r2e_release.runtime.sandbox.container import require_isolation
 from r2e_release.runtime.sandbox.keeper import doors, neighbours, sandbox_init, worker
-from r2e_release.runtime.sandbox.keeper.holder import READY
 from r2e_release.runtime.sandbox.keeper.mounted_folders import mount_tmpfs, take_back
 from r2e_release.runtime.sandbox.keeper.observer import Observer
 from r2e_release.runtime.sandbox.keeper.overlays import mount_overlay
@@ -35,17 +31,16 @@ from r2e_release.runtime.sandbox.root.stubs import Stubs
 from r2e_release.runtime.sandbox.root.tracker import Tracker
 from r2e_release.runtime.sandbox.traffic import channel
 
-_NAMESPACES = ("user", "ipc", "uts", "net", "mnt", "pid")  # in the order in which they are joined
-_START_DEADLINE = 300
 _CLOSE_SECONDS = 0.1  # between looks at a sandbox that is close to using up a share
-_CREDENTIALS = struct.Struct("3i")
 
 
-def supervise(caller: socket.socket, request: channel.Message, home: Path, bell: int) -> None:
-    supervisor = Supervisor(load(RootPlan, request["plan"]), request["cgroup"])
+def supervise(
+    caller: socket.socket, plan: RootPlan, cgroup: str | None, container: Mapping[str, int], bell: int
+) -> None:
+    supervisor = Supervisor(plan, cgroup)
     last: channel.Message = {}
     try:
-        supervisor.start(Path(request["program"]), home, caller)
+        supervisor.start(container, caller)
         supervisor.serve(caller, bell)
     except ConnectionError:  # the caller has gone, or the init was killed
         pass
@@ -65,9 +60,7 @@ class Supervisor:
         self._plan = plan
         self._cgroup = cgroup
         self._stubs = Stubs(plan.root)
-        self._apptainer: subprocess.Popen[bytes] | None = None
-        self._holder = 0  # the container's first process
-        self._hold, self._held = socket.socketpair()
+        self._init_pid = 0
         self._namespaces: dict[str, int] = {}
         self._workers: set[int] = set()
         self._server: subprocess.Popen[bytes] | None = None  # of a root on fuse-overlayfs
@@ -80,20 +73,19 @@ class Supervisor:
         self._observer = Observer(plan)
         self._listeners: set[int] = set()
 
-    def start(self, program: Path, home: Path, caller: socket.socket) -> None:
+    def start(self, container: Mapping[str, int], caller: socket.socket) -> None:
         linux.set_title("r2e-supervisor")
         linux.prctl(linux.SET_SUBREAPER, 1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         linux.unshare(linux.NEW_MOUNTS)
+        served = f"/proc/{os.readlink('/proc/self')}/root{self._plan.root}"
+        linux.mount("proc", "/proc", "proc")  # for the pids of the container, in which this process is
         self._make_root()
         self._cpus, _ = cpus.take_cpus(self._plan.folder.parent.parent, self._plan.cpus)  # until this ends
-        self._start_container(program, home)
-        require_isolation(self._holder, self._plan.network)
-        for name in _NAMESPACES:
-            if name != "net" or self._plan.network == "none":
-                self._namespaces[name] = os.open(f"/proc/{self._holder}/ns/{name}", os.O_RDONLY)
-        namespaces, masks = list(self._namespaces.values()), cpus.cpu_files(self._cpus)
-        self._init, self._namespaces["pid"] = sandbox_init.start(namespaces, self._plan, masks)
-        channel.send(caller, {"served": f"/proc/{os.getpid()}/root{self._plan.root}" if self._server else ""})
+        mounts, masks = root_plan.make_mounts(self._plan, self._stubs), cpus.cpu_files(self._cpus)
+        init = sandbox_init.start(container, self._plan, mounts, masks)
+        self._init_pid, self._init, self._namespaces = init
+        channel.send(caller, {"served": served if self._server else ""})
 
     def _make_root(self) -> None:
         plan = self._plan
@@ -109,34 +101,6 @@ class Supervisor:
             mount_tmpfs(tmpfs, folder, plan)
         self._tracker = Tracker(plan, touched=finish_root(plan))
         self._quota.begin(root_plan.mark_time(plan))
-
-    def _start_container(self, program: Path, home: Path) -> None:
-        options = root_plan.container_options(self._plan, self._stubs, home / "metadata")
-        command = [str(program), "--config", str(home / "apptainer.conf"), "exec", "--pid", "--no-init"]
-        # Apptainer's own user namespace would have one id. It gets a new one, to count its processes in.
-        users = id_ranges.new_namespace() if self._plan.users == "real" else None
-        command += ["--userns"] if users is None else []
-        self._hold.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)  # tells who wrote
-        self._hold.settimeout(_START_DEADLINE)
-        with self._held:
-            self._apptainer = subprocess.Popen(
-                [*command, *options, "--pwd", "/", self._plan.root, f"{root_plan.METADATA}/hold"],
-                stdin=self._held.fileno(),
-                stdout=self._held.fileno(),
-                stderr=self._held.fileno(),
-                env={**apptainer_environment(home), "GOMAXPROCS": "2"},
-                preexec_fn=None if users is None else functools.partial(linux.setns, users),
-            )
-        said = b""
-        while True:
-            words, attached, _, _ = self._hold.recvmsg(65536, socket.CMSG_SPACE(_CREDENTIALS.size))
-            said += words
-            if not words:
-                cause = said.decode(errors="replace").strip()[-2000:] or "it was killed"
-                raise InfrastructureError(f"{program.name} could not start the sandbox: {cause}")
-            if words == READY:
-                self._holder = _CREDENTIALS.unpack(attached[0][2])[0]
-                return
 
     def serve(self, caller: socket.socket, bell: int) -> None:
         """Until the caller says stop. `ConnectionError` once it or the sandbox has gone."""
@@ -216,7 +180,6 @@ class Supervisor:
     def _add_worker(self, file: int) -> None:
         self._workers = {pid for pid in self._workers if not os.waitpid(pid, os.WNOHANG)[0]}
         namespaces = list(self._namespaces.values())
-        worker.filter_of(self._plan, watched=True)
         ours, theirs = socket.socketpair()
         work = functools.partial(worker.work, file, theirs, namespaces, self._cgroup, self._plan, self._cpus)
         with theirs:
@@ -228,15 +191,13 @@ class Supervisor:
                 self._events.register(listener, select.EPOLLIN)
 
     def _end_processes(self) -> None:
-        """The end of the container's first process takes all others with it."""
-        if self._holder and not channel.ready([self._hold.fileno()], 0, select.POLLRDHUP):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._holder, signal.SIGKILL)
-        self._hold.close()
-        self._holder = 0
-        for process in filter(None, (self._apptainer, self._server)):
-            process.kill()
-            process.wait()
+        """The end of the init takes all of the task's processes with it."""
+        if self._init_pid:
+            os.kill(self._init_pid, signal.SIGKILL)
+        self._init_pid = 0
+        if self._server:
+            self._server.kill()
+            self._server.wait()
         while self._workers:
             os.kill(self._workers.pop(), signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):

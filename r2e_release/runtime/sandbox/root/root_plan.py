@@ -1,12 +1,9 @@
-"""A sandbox's writable root filesystem, and what Apptainer is told to mount in it."""
+"""A sandbox's writable root filesystem, and what is mounted in it."""
 
 from __future__ import annotations
 
-import csv
-import io
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Optional, Union
 
@@ -22,7 +19,6 @@ from r2e_release.runtime.sandbox.root.stubs import Stubs
 HOSTNAME = "sandbox"
 #: Of a sandbox with a network of its own. Docker gives its first container the same.
 ADDRESS = "172.17.0.2"
-METADATA = "/.singularity.d"
 _LOOPBACK = ("127.0.0.1\tlocalhost", "::1\tlocalhost ip6-localhost ip6-loopback")
 _SWITCHES = {"su": "bin", "sudo": "bin", "runuser": "sbin"}
 
@@ -68,23 +64,16 @@ def tmpfs_folders(plan: RootPlan) -> list[tuple[Tmpfs, Path]]:
     return [(tmpfs, plan.folder / f"tmpfs-{number}") for number, tmpfs in enumerate(plan.fittings.tmpfs)]
 
 
-def container_options(plan: RootPlan, stubs: Stubs, metadata: Path, address: str = ADDRESS) -> list[str]:
-    """Make the mount points, and return Apptainer's options. `metadata` hides the image's own scripts."""
+def make_mounts(plan: RootPlan, stubs: Stubs, address: str = ADDRESS) -> list[Mount]:
+    """Make the mount points and the sandbox's own files. The targets that come back lead through no link."""
     for folder in ("/proc", "/sys", "/dev"):
         stubs.add(folder)
-    options = ["--writable", "--ipc", "--hostname", HOSTNAME, "--cleanenv"]
-    options += ["--no-mount", "bind-paths,cwd,home,hostfs,tmp", "--bind", "/dev/full"]
-    if plan.network == "none":
-        options += ["--net", "--network", "none"]
     own = [*_name_files(plan, address if plan.network == "none" else ""), *_stand_ins(plan)]
     for tmpfs, place in tmpfs_folders(plan):
         place.mkdir(exist_ok=True)
         own.append(Mount(place, tmpfs.target, writable=True))
-    for mount in (Mount(metadata, METADATA), *own, *plan.mounts):
-        target = stubs.add(mount.target, folder=mount.source.is_dir())
-        fields = ["type=bind", f"source={mount.source}", f"destination={target}"]
-        options += ["--mount", _csv(fields if mount.writable else [*fields, "ro"])]
-    return options
+    own += plan.mounts
+    return [replace(it, target=stubs.add(it.target, folder=it.source.is_dir())) for it in own]
 
 
 def _stand_ins(plan: RootPlan) -> list[Mount]:
@@ -123,9 +112,3 @@ def _name_files(plan: RootPlan, address: str) -> list[Mount]:
             (plan.folder / name).chmod(0o644)
             mounts.append(Mount(plan.folder / name, f"/etc/{name}", writable=True))
     return mounts
-
-
-def _csv(fields: Sequence[str]) -> str:
-    line = io.StringIO()
-    csv.writer(line).writerow(fields)
-    return line.getvalue().removesuffix("\r\n")

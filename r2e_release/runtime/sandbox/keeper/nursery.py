@@ -1,0 +1,113 @@
+"""The nursery: a process in the shared container's PID namespace, which forks each sandbox's supervisor.
+
+It and the container end together, and the next start makes both anew.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from r2e_release.runtime.base.errors import InfrastructureError
+from r2e_release.runtime.base.records import load
+from r2e_release.runtime.host import linux
+from r2e_release.runtime.host.cpus import cpuinfo
+from r2e_release.runtime.sandbox.keeper import worker
+from r2e_release.runtime.sandbox.keeper.shared_container import start_container
+from r2e_release.runtime.sandbox.keeper.supervisor import supervise
+from r2e_release.runtime.sandbox.root.root_plan import RootPlan
+from r2e_release.runtime.sandbox.traffic import channel
+
+_ENDED = "the container that holds the sandboxes ended as it started"
+
+
+class _Running(NamedTuple):
+    apptainer: subprocess.Popen[bytes]
+    pid: int
+    line: socket.socket
+
+
+class Nursery:
+    """The keeper's side of it."""
+
+    def __init__(self, home: Path, bell: int) -> None:
+        self._home, self._bell = home, bell
+        self._running: _Running | None = None
+
+    def start_sandbox(self, request: channel.Message, caller: socket.socket) -> None:
+        for _ in range(2):
+            self._running = self._running or self._open(Path(request["program"]))
+            line = self._running.line
+            try:
+                channel.send(line, request, [caller.fileno()])
+                channel.answer(line)
+                return
+            except ConnectionError:
+                self.close()
+        raise InfrastructureError(_ENDED)
+
+    def close(self) -> None:
+        """Returns once every sandbox has ended."""
+        if self._running:
+            (apptainer, pid, line), self._running = self._running, None
+            line.close()
+            with contextlib.suppress(ChildProcessError):  # the keeper reaps whatever has ended
+                os.waitpid(pid, 0)
+            apptainer.wait()
+
+    def _open(self, program: Path) -> _Running:
+        container = start_container(program, self._home)
+        ours, theirs = socket.socketpair()
+        kept = [theirs.fileno(), self._bell, container.hold.fileno(), *container.namespaces.values()]
+
+        def enter() -> None:
+            linux.setns(container.namespaces["pid"])  # which only its children are born into
+            pid = linux.fork(lambda: _serve(theirs, container.namespaces, self._bell), kept)
+            channel.send(theirs, {"pid": pid})
+
+        try:
+            with theirs, container.hold:
+                os.waitpid(linux.fork(enter, kept), 0)
+            return _Running(container.apptainer, channel.receive(ours)[0]["pid"], ours)
+        except ConnectionError as error:
+            raise InfrastructureError(_ENDED) from error
+        finally:
+            for namespace in container.namespaces.values():
+                os.close(namespace)
+
+
+def _serve(keeper: socket.socket, container: Mapping[str, int], bell: int) -> None:
+    linux.set_title("r2e-nursery")
+    linux.prctl(linux.SET_SUBREAPER, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            request, (file,) = channel.receive(keeper)
+            with socket.socket(fileno=file) as caller:
+                channel.send(keeper, _fork_supervisor(caller, request, container, bell))
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # for all of them, since their signal is ignored
+
+
+def _fork_supervisor(
+    caller: socket.socket, request: channel.Message, container: Mapping[str, int], bell: int
+) -> channel.Message:
+    """What is cached is worked out before the fork, and so only once."""
+    plan = load(RootPlan, request["plan"])
+    try:
+        cpuinfo()
+        worker.filter_of(plan, watched=True)
+        gc.freeze()  # forks then copy fewer pages
+        work = functools.partial(supervise, caller, plan, request["cgroup"], container, bell)
+        linux.fork(work, [caller.fileno(), bell, *container.values()])
+    except OSError as error:
+        return channel.fault(error)
+    return {}
