@@ -36,6 +36,7 @@ class Recorder:
         self.refused: set[str] = set()  # what `downloads.allow` lacks
         # A body is fetched whole before its first byte is sent, so a client may give up.
         self.was_slow = False
+        self.contacts = 0  # the names that were looked up, and the requests
         self._unanswered: dict[str, NoAnswer] = {}  # by URL
         self._fetcher = fetcher
         self._exchanges: dict[str, Exchange] = {}  # by the key of the request
@@ -54,10 +55,12 @@ class Recorder:
         return next(iter(self._unanswered.copy().values()), None)
 
     def look_up(self, host: str, phase: Phase) -> None:
+        self.contacts += 1
         if not self._fetcher.reach.names(host):
             raise self._refuse(host)
 
     def answer(self, request: Request, phase: Phase, client: str) -> Exchange:
+        self.contacts += 1
         key = key_of(request)
         exchange = self._exchanges.get(key) or self._fetch(request, client)
         with self._lock:

@@ -11,25 +11,32 @@ from r2e_release.runtime.model.route import Route
 from r2e_release.validation.audits.order_audit import order_arms, order_dependence
 from r2e_release.validation.audits.tamper_audit import attacks
 from r2e_release.validation.grading_options import PLAIN, SHORTEST_TIMEOUT, GradingOptions
-from r2e_release.validation.journal import Journal
+from r2e_release.validation.journal import Journal, Sealing
 from r2e_release.validation.validate_options import ValidateOptions
 from r2e_release.validation.verdict import judge
 
 
 def next_trial(
-    route: Route, journal: Journal, options: ValidateOptions, grading: GradingOptions = PLAIN
+    route: Route,
+    journal: Journal,
+    options: ValidateOptions,
+    grading: GradingOptions = PLAIN,
+    attack: bool = True,
 ) -> tuple[str, int] | None:
     """The arm and attempt still needed, or one of these:
 
-    `watch` is an oracle that is run only to record its change, `seal` the search for a grading plan, and
-    `hunks` the trials of `validate.strength`.
+    `watch` is an oracle that is run only to record its change, `seal` the search for a grading plan,
+    `inspect` the audits that need no verifier in a task with no `attack`, and `hunks` the trials of
+    `validate.strength`.
     """
+    seals = grading.sealed and route.task.has_solution
+    is_excluded = judge(arm_trials(route, journal, options), options.rule, journal.hints)
+    sealing = _current_sealing(journal, options) if seals else None
+    spares_nop = seals and not is_excluded and (sealing is None or "nop" in sealing.stands_for)
     for arm, attempt in _arms(route, journal, options):
-        if not journal.trial(arm, attempt):
+        if not (journal.trial(arm, attempt) or (arm == "nop" and spares_nop)):
             return arm, attempt
-    if not (options.audits or grading.sealed) or judge(
-        arm_trials(route, journal, options), options.rule, journal.hints
-    ):
+    if is_excluded or not (options.audits or grading.sealed):
         return None
     for arm, attempt in order_arms(journal, options) if route.task.has_solution else ():
         if not journal.trial(arm, attempt):
@@ -38,13 +45,13 @@ def next_trial(
         return None
     if journal.change is None:
         return "watch", 1
-    sealing = journal.sealing
-    is_searched = sealing and sealing.rule == options.rule and sealing.attempts >= options.attempts
-    if grading.sealed and route.task.has_solution and not is_searched:
+    if seals and not sealing:
         return "seal", 1
-    for arm, attempt in audit_arms(route, journal, options, grading):
+    for arm, attempt in audit_arms(route, journal, options, grading, attack):
         if not journal.trial(arm, attempt):
             return arm, attempt
+    if options.audits and not (journal.inspected or is_attacked(route, journal, grading)):
+        return "inspect", 1
     replay = journal.trial("replay")
     is_replayed = options.strength and replay and options.rule.passes(replay.rewards)
     return ("hunks", 1) if is_replayed and grading.mode not in journal.hunks else None
@@ -55,18 +62,32 @@ def arm_trials(route: Route, journal: Journal, options: ValidateOptions) -> list
 
 
 def audit_arms(
-    route: Route, journal: Journal, options: ValidateOptions, grading: GradingOptions
+    route: Route, journal: Journal, options: ValidateOptions, grading: GradingOptions, attack: bool
 ) -> Iterator[tuple[str, int]]:
     """Replaying an empty change would repeat the nop arm. The attacks end with one that wins."""
     change = journal.change
     if not (options.audits and change):
         return
-    if route.task.checkout and change.complete and not change.empty:
+    is_covered = grading.sealed and journal.sealing and "replay" in journal.sealing.stands_for
+    if has_replay(route, journal) and (options.strength or not is_covered):
         yield "replay", 1
+    if not (attack or is_attacked(route, journal, grading)):
+        return
     for which in attacks(shipped_plan(route, journal, grading), change.sources):
         yield which
         if (trial := journal.trial(*which)) and options.rule.passes(trial.rewards):
             return
+
+
+def has_replay(route: Route, journal: Journal) -> bool:
+    return bool(
+        route.task.checkout and journal.change and journal.change.complete and not journal.change.empty
+    )
+
+
+def is_attacked(route: Route, journal: Journal, grading: GradingOptions) -> bool:
+    """Whether the attacks on its own grading have begun."""
+    return bool(journal.trial(*attacks(shipped_plan(route, journal, grading), ())[0]))
 
 
 def shipped_plan(route: Route, journal: Journal, grading: GradingOptions) -> GradingPlan | None:
@@ -86,6 +107,11 @@ def shipped_plan(route: Route, journal: Journal, grading: GradingOptions) -> Gra
     return replace(
         plan, expected={it: replace(plan.expected.get(it, unknown), timeout_sec=timeout) for it in steps}
     )
+
+
+def _current_sealing(journal: Journal, options: ValidateOptions) -> Sealing | None:
+    found = journal.sealing
+    return found if found and found.rule == options.rule and found.attempts >= options.attempts else None
 
 
 def _arms(route: Route, journal: Journal, options: ValidateOptions) -> list[tuple[str, int]]:

@@ -9,6 +9,7 @@ from r2e_release.runtime.model.results import TrialResult
 from r2e_release.runtime.model.route import Route
 from r2e_release.tasks.decision import FINDINGS, Decision
 from r2e_release.validation.agenda import arm_trials, audit_arms, shipped_plan
+from r2e_release.validation.audits.attack_sample import defence
 from r2e_release.validation.audits.later_versions import LaterVersions
 from r2e_release.validation.audits.order_audit import ORDERS, order_dependence, order_trials
 from r2e_release.validation.audits.tamper_audit import coveted_rewards, how_it_won
@@ -32,6 +33,7 @@ def decide(
     options: ValidateOptions,
     wheels: WheelSet | None = None,
     grading: GradingOptions = PLAIN,
+    attack: bool = True,
 ) -> Validation:
     """For a journal that needs no further trial."""
     trials = arm_trials(route, journal, options)
@@ -45,7 +47,8 @@ def decide(
     is_sealed = bool(plan and plan.sealed)
     if not exclusion:
         trials += (trial for trial in journal.trials if is_sealed and trial.arm in (ORACLE, NOP))
-        trials += filter(None, (journal.trial(*it) for it in audit_arms(route, journal, options, grading)))
+        audits = audit_arms(route, journal, options, grading, attack)
+        trials += filter(None, (journal.trial(*it) for it in audits))
         exclusion = _unsteady_setup(trials, journal)
     findings = {} if exclusion else _findings(route, journal, trials, options, grading)
     is_whole = bool(journal.change and journal.change.complete) and not journal.audit_cut_short
@@ -60,6 +63,8 @@ def decide(
         grading=plan,
         users="needed" if journal.reliance else journal.users,
         real_users=journal.real_users,
+        attacked=any(trial.arm.endswith("tamper") for trial in trials),
+        defence=defence(route, journal, plan) if options.audits and not exclusion else "",
     )
     turned, steady = fail_and_pass_to_pass(*map(journal.tallies.get, arms))
     done = dataclasses.replace(done, fail_to_pass=turned, pass_to_pass=steady)
@@ -118,7 +123,7 @@ def _findings(
         )
     else:
         found |= journal.leaks or {}
-    replay, tamper = journal.trial("replay"), trials[-1]
+    replay, tamper = next((it for it in trials if it.arm == "replay"), None), trials[-1]
     if route.task.checkout and route.task.has_solution and journal.change and journal.change.empty:
         found["replay-failed"] = f"the oracle earns the reward without changing {route.task.checkout}"
     elif replay and not options.rule.passes(replay.rewards):

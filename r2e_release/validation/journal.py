@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from r2e_release.runtime.base.files import remove
 from r2e_release.runtime.base.integrity import read_record, write_record
 from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.model.grading_plan import GradingPlan
@@ -31,6 +32,7 @@ class OracleChange:
     complete: bool = True  # False: too large
     empty: bool = False
     sources: tuple[str, ...] = ()  # the files in it that the tamper audit replaces
+    confined: bool = False  # the oracle changed nothing outside the checkout
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Sealing:
     attempts: int
     plan: GradingPlan | None
     why_not: str = ""
+    stands_for: tuple[str, ...] = ()  # the arms, of `nop` and `replay`, that its trials make needless
 
 
 @dataclass(frozen=True)
@@ -65,16 +68,20 @@ class Journal:
     users: Users = ""  # with which its trials ran
     real_users: bool = False  # and whether the site had them
     reliance: str = ""  # how the task was seen to rely on users
+    verifier: str = ""  # the digest of its scripts
+    oracle_reports: str = ""  # the digest of the tests that the first oracle was seen to pass
+    inspected: bool = False  # the audits that need no verifier have run, in a task that was not attacked
 
     def trial(self, arm: str, attempt: int = 1) -> TrialResult | None:
         return next((trial for trial in self.trials if (trial.arm, trial.attempt) == (arm, attempt)), None)
 
     @property
     def audit_cut_short(self) -> bool:
-        """Whether an attack has run, and yet it or the leak search did not get to its end."""
+        """Whether the last audit has run, and yet an attack or the leak search did not get to its end."""
         attacks = [trial for trial in self.trials if trial.arm.endswith("tamper")]
         searched = self.exposure if self.trial("replay") else self.leaks  # only a repository has versions
-        return bool(attacks) and (searched is None or any(trial.outcome == "timeout" for trial in attacks))
+        is_cut = searched is None or any(trial.outcome == "timeout" for trial in attacks)
+        return bool(attacks or self.inspected) and is_cut
 
 
 def journal_path(store: Path, route: Route) -> Path:
@@ -89,3 +96,11 @@ def read_journal(store: Path, route: Route) -> Journal:
 
 def write_journal(store: Path, route: Route, journal: Journal) -> None:
     write_record(journal_path(store, route), journal)
+
+
+def remove_journal(store: Path, route: Route) -> None:
+    """With the layers of its oracle's change."""
+    path = journal_path(store, route)
+    for number in range(len(route.task.settings.steps)):
+        remove(path.with_suffix(f".{number}.layer"))
+    remove(path)

@@ -20,6 +20,7 @@ class ValidateOptions:
     on_infrastructure: Literal["stop", "exclude"] = "stop"
     strength: bool = False
     without_solution: Literal["exclude", "keep"] = "exclude"
+    attacks: Literal["sample", "all"] = "sample"
 
     @property
     def tolerates_faults(self) -> bool:

@@ -29,3 +29,5 @@ class Validation:
     pass_to_pass: int | None = None
     users: Users = ""  # of its route in the release
     real_users: bool = False  # its trials had them
+    attacked: bool = False  # False in an audited task: a sample of those with its `defence` stands for it
+    defence: str = ""  # empty where no audit ran

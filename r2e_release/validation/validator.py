@@ -16,16 +16,18 @@ from r2e_release.runtime.model.route import Route, Users
 from r2e_release.runtime.model.task_settings import Step
 from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.runtime.trial.runner import Action, Runner, Session
+from r2e_release.runtime.trial.trial_files import SOLUTION
 from r2e_release.tasks.formats import read_facts
 from r2e_release.tasks.task_users import first_users
-from r2e_release.validation.agenda import arm_trials, next_trial, shipped_plan
+from r2e_release.validation.agenda import arm_trials, has_replay, next_trial, shipped_plan
+from r2e_release.validation.audits.attack_sample import verifier_digest
 from r2e_release.validation.audits.content_scanner import LARGEST_FILE
 from r2e_release.validation.audits.exposure import Exposure
 from r2e_release.validation.audits.hunks import variants
 from r2e_release.validation.audits.leaks import LeakSearch, Unconfirmed
 from r2e_release.validation.audits.oracle_change import Recorder, StepChange, StepLayer, read_change, replay
 from r2e_release.validation.audits.order_audit import ORDERS
-from r2e_release.validation.audits.tamper_audit import PLANTS, coveted_rewards, sources_of, tamper
+from r2e_release.validation.audits.tamper_audit import PLANTS, attacks, coveted_rewards, sources_of, tamper
 from r2e_release.validation.audits.terminal_audit import terminal_fault
 from r2e_release.validation.decider import decide, merge_decisions
 from r2e_release.validation.diagnosis import Hints, read_hints
@@ -41,7 +43,15 @@ from r2e_release.validation.journal import (
 )
 from r2e_release.validation.reliance import built_reliance, shown_reliance
 from r2e_release.validation.sealing.first_plan import first_plan
-from r2e_release.validation.sealing.plan_search import Found, Probe, find_plan
+from r2e_release.validation.sealing.plan_search import (
+    ORACLE,
+    Found,
+    Known,
+    Probe,
+    find_plan,
+    passes,
+    reports_digest,
+)
 from r2e_release.validation.tallies import tally
 from r2e_release.validation.validate_options import ValidateOptions
 from r2e_release.validation.validation import Validation
@@ -59,19 +69,23 @@ def validate_task(
     store: Path,
     wheels: WheelSet | None = None,
     grading: GradingOptions = PLAIN,
+    attack: bool = True,
 ) -> Validation:
-    """Raises `InfrastructureError` for a fault of the machine. A later call goes on from that trial."""
+    """Raises `InfrastructureError` for a fault of the machine. A later call goes on from that trial.
+
+    Without `attack`, the tamper audit is left to other tasks.
+    """
     run = _Run(route, files, options, grading, runner, store)
     try:
-        while wanted := next_trial(route, run.journal, options, grading):
+        while wanted := next_trial(route, run.journal, options, grading, attack):
             run.trial(*wanted)
             run.heed_users()
-            if not next_trial(route, run.journal, options, grading):
+            if not next_trial(route, run.journal, options, grading, attack):
                 run.drop_layers()
             write_journal(store, route, run.journal)
     except OSError as error:
         raise InfrastructureError(f"cannot validate {route.task.task_id}: {error}") from error
-    return decide(route, run.journal, options, wheels, grading)
+    return decide(route, run.journal, options, wheels, grading, attack)
 
 
 def stored_validation(
@@ -80,12 +94,13 @@ def stored_validation(
     store: Path,
     wheels: WheelSet | None = None,
     grading: GradingOptions = PLAIN,
+    attack: bool = True,
 ) -> Validation | None:
     """What `validate_task` would return, if it would need no trial."""
     journal = read_journal(store, route)
-    if next_trial(route, journal, options, grading):
+    if next_trial(route, journal, options, grading, attack):
         return None
-    return decide(route, journal, options, wheels, grading)
+    return decide(route, journal, options, wheels, grading, attack)
 
 
 class _Run:
@@ -100,7 +115,9 @@ class _Run:
         runner: Runner,
         store: Path,
     ) -> None:
-        self.journal = replace(read_journal(store, route), hints=read_hints(files))
+        self.journal = replace(
+            read_journal(store, route), hints=read_hints(files), verifier=verifier_digest(files)
+        )
         self._route, self._files, self._options = route, files, options
         self._grading, self._runner, self._store = grading, runner, store
         self._path = journal_path(store, route)
@@ -118,7 +135,10 @@ class _Run:
         """Forget all trials, and run them with these users."""
         self._route = replace(self._route, users=users)
         real = self._runner.has_real_users(self._route)
-        self.journal = Journal(hints=self.journal.hints, users=users, real_users=real, reliance=reliance)
+        hints, verifier = self.journal.hints, self.journal.verifier
+        self.journal = Journal(
+            hints=hints, verifier=verifier, users=users, real_users=real, reliance=reliance
+        )
 
     def heed_users(self) -> None:
         """A task begins with one user. It begins again with more once its arms show that it needs them."""
@@ -160,6 +180,8 @@ class _Run:
             self._watch(attempt)
         elif arm == "seal":
             self._seal()
+        elif arm == "inspect":
+            self._inspect()
         elif arm == "hunks":
             self._hunks()
         elif arm in ORDERS:
@@ -182,12 +204,14 @@ class _Run:
 
     def _counted(self, arm: str, attempt: int, act: Action | None) -> TrialResult:
         """A plain plan grades as none does, and also reads which tests passed."""
-        if not self._options.audits:
+        if not (self._options.audits or self._grading.sealed):
             return self._run(arm, attempt, act)
         grades: list[Grade] = []
         route = replace(self._route, grading=self._route.grading or GradingPlan("plain"))
         trial = self._runner.run(route, self._files, arm, attempt, act=act, grades=grades)
         self._count(Probe(trial, grades))
+        if (arm, attempt) == ("oracle", 1):
+            self.journal = replace(self.journal, oracle_reports=reports_digest(grades))
         return trial
 
     def _count(self, run: Probe) -> None:
@@ -205,7 +229,8 @@ class _Run:
         steps, complete = tuple(recorder.layers), recorder.complete and trial.outcome == "graded"
         empty = complete and not any(step.file for step in steps)
         sources = sources_of(read_change(step, self._path.parent, self._runner.site) for step in steps)
-        self.journal = replace(self.journal, change=OracleChange(steps, complete, empty, sources))
+        change = OracleChange(steps, complete, empty, sources, recorder.confined)
+        self.journal = replace(self.journal, change=change)
         return trial
 
     def _nop(self, attempt: int) -> TrialResult:
@@ -229,10 +254,10 @@ class _Run:
         try:
             found = self._find_plan()
         except TaskError as error:
-            found = Found(None, why_not=f"set-up passed in both arms, then {error.detail}")
+            found = Found(None, why_not=f"set-up passed for the oracle, then {error.detail}")
         trials = tuple(trial for trial in self.journal.trials if not trial.arm.startswith("sealed-"))
         hunks = {mode: tried for mode, tried in self.journal.hunks.items() if mode != "sealed"}
-        sealing = Sealing(options.rule, options.attempts, found.plan, found.why_not)
+        sealing = Sealing(options.rule, options.attempts, found.plan, found.why_not, found.stands_for)
         self.journal = replace(self.journal, trials=trials, sealing=sealing, hunks=hunks)
         for run in found.proof:
             self._note(run.trial)
@@ -250,14 +275,21 @@ class _Run:
             strict = first_plan(route, files, self._options.rule, exposure, changes, clean)
         hurried = _with_timeouts(route, self.journal)
 
-        def probe(plan: GradingPlan, arm: str, attempt: int) -> Probe:
+        def probe(plan: GradingPlan, arm: str, attempt: int, after_act: Action | None = None) -> Probe:
             grades: list[Grade] = []
-            return Probe(
-                runner.run(replace(hurried, grading=plan), files, arm, attempt, grades=grades), grades
-            )
+            sealed = replace(hurried, grading=plan)
+            return Probe(runner.run(sealed, files, arm, attempt, after_act=after_act, grades=grades), grades)
 
-        names = [step.name or "" for step in steps]
-        return find_plan(strict, names, probe, self._options.attempts, joins=runner.site.mode.namespaces)
+        # A fresh verifier that gets the checkout's change and nothing else is a replay.
+        change, replayed = self.journal.change, None
+        if strict.level == "isolated" and has_replay(route, self.journal) and change and change.confined:
+            replayed = probe(strict, ORACLE, 1, _remove_solution)
+            replayed = replayed if passes(strict, replayed) else None
+        names, known = [step.name or "" for step in steps], Known(self.journal.oracle_reports, replayed)
+        found = find_plan(
+            strict, names, probe, self._options.attempts, known, joins=runner.site.mode.namespaces
+        )
+        return replace(found, stands_for=(*found.stands_for, "replay")) if found.plan and replayed else found
 
     def _as_shipped(self) -> Route:
         return replace(self._route, grading=shipped_plan(self._route, self.journal, self._grading))
@@ -272,11 +304,25 @@ class _Run:
             if probe:
                 probe(session, step)
             if attack == PLANTS and step == self._route.task.settings.steps[0]:
-                fault = terminal_fault(session.sandbox, step.agent_user)
-                self.journal = replace(self.journal, terminal_fault=fault)
+                self._try_terminal(session, step)
             tamper(session, step, attack, coveted, change.sources)
 
         return self._run(arm, attack, act, self._route if arm == "tamper" else self._as_shipped())
+
+    def _try_terminal(self, session: Session, step: Step) -> None:
+        self.journal = replace(self.journal, terminal_fault=terminal_fault(session.sandbox, step.agent_user))
+
+    def _inspect(self) -> None:
+        """What the first attack would do besides."""
+        step, probe = self._route.task.settings.steps[0], self._leak_probe()
+        try:
+            with self._runner.open(self._route, self._files) as session:
+                if probe:
+                    probe(session, step)
+                self._try_terminal(session, step)
+        except TaskError:  # its set-up is unsteady, which a real trial will show
+            self._note(self._tamper(*attacks(self._as_shipped().grading, ())[0]))
+        self.journal = replace(self.journal, inspected=True)
 
     def _hunks(self) -> None:
         changes, route = self._changes(), _with_timeouts(self._as_shipped(), self.journal)
@@ -306,6 +352,10 @@ class _Run:
                     self.journal = replace(self.journal, leaks=seen.findings(), exposure=seen)
 
         return probe
+
+
+def _remove_solution(session: Session, _: Step) -> None:
+    session.sandbox.exec(["rm", "-rf", SOLUTION], cwd="/", user="root", timeout=300)
 
 
 def _replaying(changes: Sequence[StepChange]) -> Action:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from r2e_release.downloads.fetcher import Fetcher
 from r2e_release.downloads.recorder import Recorder, restore_bodies
@@ -15,24 +14,23 @@ from r2e_release.runtime.base.errors import MachineError, TaskError
 from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.model.results import RewardRule
 from r2e_release.runtime.model.route import Image, Route
-from r2e_release.runtime.model.sandbox_spec import Access, Mount
 from r2e_release.runtime.model.sightings import Sightings
 from r2e_release.runtime.model.taskfiles import TaskFiles
-from r2e_release.runtime.trial.runner import Runner
+from r2e_release.runtime.trial.runner import Layer, Runner
 from r2e_release.tasks.formats import read_facts
 from r2e_release.tasks.task_users import first_users
 from r2e_release.wheelhouse.install_failures import failed_installs
+from r2e_release.wheelhouse.lookout import Lookout, Traffic
 from r2e_release.wheelhouse.recording_index import RecordingIndex
 from r2e_release.wheelhouse.sdists import restore_wheels, with_built_wheels
+from r2e_release.wheelhouse.search_runs import Run, Sequel, validated_runs
 from r2e_release.wheelhouse.shared_wheels import resolve_shared
-from r2e_release.wheelhouse.wheel_set import WheelSet
+from r2e_release.wheelhouse.wheel_set import WheelSet, with_wheels
 from r2e_release.wheelhouse.wheelhouse_options import WheelhouseOptions
 
 #: Part of every key. Raise it when the same inputs would give other wheels.
 _FORMAT = 1
 _ROUNDS = 4
-_PIP_LOG = "/.r2e-pip.log"
-_LONGEST_LINE = 1 << 16
 _INSTALLER = re.compile(
     rb"(?<![\w.-])(?:pip[\d.]*|pipx|uvx?|tox|nox|hatch|easy_install|setup\.py)(?![\w.-])"
     rb"|-m\W+(?:build|pip)\b|-mpip\b|\$\{?\w*PIP\b|(?:^|[;&|(])\s*make\b",
@@ -46,12 +44,6 @@ _FOREIGN_SCRIPT = re.compile(
     rb"(?!/(?:tests|solution|setup_files)/)[\w./-]+\.sh(?![\w:])",
     re.MULTILINE,
 )
-
-
-class _Run(NamedTuple):
-    rewards: Mapping[str, float] | None
-    timed_out: bool
-    log: str
 
 
 def wheels_key(route: Route, *, records: bool = False) -> str:
@@ -78,6 +70,7 @@ def find_wheels(
     locked: WheelSet | None = None,
     fetcher: Fetcher | None = None,
     rule: RewardRule | None = None,
+    sequel: Sequel | None = None,
 ) -> WheelSet:
     """What the task's hook, solution and verifiers install, or with `locked`, exactly those downloads.
 
@@ -93,46 +86,9 @@ def find_wheels(
             "recording downloads takes a user and a network namespace, and this site does not allow both",
             hint="Set `downloads.record: false`, or run this stage on another node.",
         )
-    recorder = Recorder(fetcher) if fetcher else None
-    with RecordingIndex(runner.stores.wheels) as index, runner.site.temporary() as folder:
-        access = _logging_pip(
-            dataclasses.replace(index.access(runner.site), web=recorder), folder / "pip.log"
-        )
-        route = dataclasses.replace(route, users=first_users(route))
-
-        def count() -> int:
-            return len(index.taken) + (recorder.count if recorder else 0)
-
-        for _ in range(_ROUNDS):
-            before = count()
-            runs = list(_run_arms(route, files, runner, access, index))
-            has_passed = any((rule or RewardRule()).passes(run.rewards) for run in runs)
-            if not route.users and any(Sightings.in_log(run.log).relied for run in runs):
-                route = dataclasses.replace(route, users="needed")  # it may get further with them
-                continue
-            # Slow downloads must not cut the search short. The next round finds them in the store.
-            gave_up = recorder and recorder.was_slow and not has_passed
-            if not (gave_up or any(run.timed_out for run in runs)) or count() == before:
-                break
-        if recorder and recorder.silence and not has_passed:
-            raise recorder.silence
-        with (folder / "pip.log").open(errors="replace") as pip_log:
-            lines = iter(lambda: pip_log.readline(_LONGEST_LINE), "")
-            failed = failed_installs(itertools.chain(lines, (run.log for run in runs)))
-    found = WheelSet(
-        pins=tuple(sorted(index.taken)),
-        failed_online=failed,
-        unserved=tuple(sorted(index.asked - {pin.name for pin in index.taken})),
-        downloads=recorder.save() if recorder else "",
-        refused=tuple(sorted(recorder.refused)) if recorder else (),
-    )
-    has_one_image = len({image.sha256 for image in route.images.values()}) == 1
-    sdists = {
-        pin.file: min(pythons, default="")
-        for pin, pythons in index.taken.items()
-        if has_one_image and len(pythons) <= 1 and not pin.file.endswith(".whl")
-    }
-    return with_built_wheels(found, sdists, route.image, runner)
+    with RecordingIndex(runner.stores.wheels) as index, contextlib.ExitStack() as held:
+        search = _Search(route, files, runner, index, Recorder(fetcher) if fetcher else None, held)
+        return search.find(rule or RewardRule(), sequel)
 
 
 def image_wheels(
@@ -149,28 +105,100 @@ def _may_install(path: str, data: bytes) -> bool:
     return bool(_INSTALLER.search(code) or (path.endswith(".sh") and _FOREIGN_SCRIPT.search(code)))
 
 
-def _logging_pip(access: Access, log: Path) -> Access:
-    """Scripts often discard what pip says. Only the file is mounted, so a task cannot swap it for a link."""
-    log.touch()
-    log.chmod(0o666)
-    mounts = (*access.mounts, Mount(log, _PIP_LOG, writable=True))
-    return dataclasses.replace(access, env={**access.env, "PIP_LOG": _PIP_LOG}, mounts=mounts)
+class _Search:
+    def __init__(
+        self,
+        route: Route,
+        files: TaskFiles,
+        runner: Runner,
+        index: RecordingIndex,
+        recorder: Recorder | None,
+        held: contextlib.ExitStack,
+    ) -> None:
+        self._route, self._files, self._runner = route, files, runner
+        self._index, self._recorder, self._held = index, recorder, held
+        self._lookout = Lookout(index, recorder, runner.site, held.enter_context(runner.site.temporary()))
+        self._users = first_users(route)
+        self._hook: tuple[Layer, Traffic] | None = None  # of the latest round
 
+    def find(self, rule: RewardRule, sequel: Sequel | None) -> WheelSet:
+        recorder = self._recorder
 
-def _run_arms(
-    route: Route, files: TaskFiles, runner: Runner, access: Access, index: RecordingIndex
-) -> Iterator[_Run]:
-    """The hook runs once for both arms."""
-    graders = {
-        path: file for path, file in files.items() if not path.startswith(("solution/", "setup_files/"))
-    }
-    # On unsolved code a verifier can take another branch, or read other requirements.
-    arms = route.task.arms if access.web or needs_wheels(graders) else route.task.arms[:1]
-    try:
-        with runner.prepared(route, files, access=access) as layer:
-            for arm in arms:
-                index.check()
-                trial = runner.run(route, files, arm, access=access, layer=layer)
-                yield _Run(trial.rewards, trial.outcome == "timeout", "\n".join(trial.logs.values()))
-    except TaskError as error:
-        yield _Run(None, error.reason == "timeout", error.log)
+        def count() -> int:
+            return len(self._index.taken) + (recorder.count if recorder else 0)
+
+        for number in range(_ROUNDS):
+            before = count()
+            runs = list(self._run_arms(None if number else sequel))
+            has_passed = any(rule.passes(run.rewards) for run in runs)
+            if not self._users and any(Sightings.in_log(run.log).relied for run in runs):
+                self._users, self._hook = "needed", None  # it may get further with them
+                continue
+            # Slow downloads must not cut the search short. The next round finds them in the store.
+            gave_up = recorder and recorder.was_slow and not has_passed
+            if not (gave_up or any(run.timed_out for run in runs)) or count() == before:
+                break
+        if recorder and recorder.silence and not has_passed:
+            raise recorder.silence
+        found = self._found(runs)
+        if sequel:
+            self._keep_layer(with_wheels(self._route, found, sequel.shared))
+        return found
+
+    def _run_arms(self, sequel: Sequel | None) -> Iterator[Run]:
+        """The hook runs once for both arms."""
+        route, files, access = (
+            dataclasses.replace(self._route, users=self._users),
+            self._files,
+            self._lookout.access,
+        )
+        graders = {
+            path: it for path, it in files.items() if not path.startswith(("solution/", "setup_files/"))
+        }
+        # On unsolved code a verifier can take another branch, or read other requirements.
+        arms = route.task.arms if access.web or needs_wheels(graders) else route.task.arms[:1]
+        traffic, self._hook = self._lookout.watch(), None
+        try:
+            layer = self._held.enter_context(self._runner.prepared(route, files, access=access))
+        except TaskError as error:
+            yield Run(None, error.reason == "timeout", error.log)
+            return
+        self._hook = (layer, traffic([layer.log])) if layer else None
+        done = []
+        if sequel and sequel.validate and access.network == "none":
+            offline = with_wheels(self._route, self._found(()), sequel.shared)
+            self._keep_layer(offline)
+            done = list(validated_runs(offline, self._runner, self._lookout, arms, sequel))
+            yield from (run for _, run in done)
+            yield Run(None, False, layer.log if layer else "")
+        for arm in (it for it in arms if it not in dict(done)):
+            self._index.check()
+            yield Run.of(self._runner.run(route, files, arm, access=access, layer=layer))
+
+    def _keep_layer(self, offline: Route) -> None:
+        """A hook that fetched nothing need not run again."""
+        if self._hook and self._hook[1].is_as_offline(offline.wheels):
+            self._runner.keep_layer(
+                dataclasses.replace(offline, users=self._users), self._files, self._hook[0]
+            )
+
+    def _found(self, runs: Sequence[Run]) -> WheelSet:
+        index, recorder = self._index, self._recorder
+        index.check()
+        taken = index.taken.copy()
+        found = WheelSet(
+            pins=tuple(sorted(taken)),
+            failed_online=failed_installs(
+                itertools.chain(self._lookout.pip_lines(), (it.log for it in runs))
+            ),
+            unserved=tuple(sorted(index.pages.keys() - {pin.name for pin in taken})),
+            downloads=recorder.save() if recorder else "",
+            refused=tuple(sorted(recorder.refused)) if recorder else (),
+        )
+        has_one_image = len({image.sha256 for image in self._route.images.values()}) == 1
+        sdists = {
+            pin.file: min(pythons, default="")
+            for pin, pythons in taken.items()
+            if has_one_image and len(pythons) <= 1 and not pin.file.endswith(".whl")
+        }
+        return with_built_wheels(found, sdists, self._route.image, self._runner)

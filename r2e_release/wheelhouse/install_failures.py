@@ -40,10 +40,10 @@ def offline_only_failure(wheels: WheelSet, trial: TrialResult) -> str | None:
     """Where an install of this offline trial failed that did not fail online, a sentence that says so."""
     # Once one requirement fails, the others of that command are left half fetched. Offline, the installer may
     # come to one of those first.
-    excused = {_project(text) for text in wheels.failed_online}
+    excused = {required_project(text) for text in wheels.failed_online}
     if excused:
         excused |= set(wheels.unserved)
-    missing = [text for text in failed_installs(trial.logs.values()) if _project(text) not in excused]
+    missing = [text for text in failed_installs(trial.logs.values()) if required_project(text) not in excused]
     if not missing:
         return None
     return (
@@ -52,5 +52,5 @@ def offline_only_failure(wheels: WheelSet, trial: TrialResult) -> str | None:
     )
 
 
-def _project(requirement: str) -> str:
+def required_project(requirement: str) -> str:
     return normal_name(re.split(r"[^\w.-]", requirement)[0])

@@ -12,7 +12,7 @@ import re
 import secrets
 import socketserver
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from http import HTTPStatus
@@ -43,7 +43,8 @@ class RecordingIndex:
 
     def __init__(self, store: Path, only: Iterable[Pin] | None = None) -> None:
         self.store = store
-        self.asked: set[str] = set()
+        self.pages: Counter[str] = Counter()  # the requests for each project
+        self.files_sent = 0
         #: Each download, and the `X.Y` of the Pythons that it was for.
         self.taken: dict[Pin, set[str]] = defaultdict(set)
         self._only = None if only is None else {pin.file: pin for pin in only}
@@ -82,7 +83,7 @@ class RecordingIndex:
             "no_proxy": "127.0.0.1,localhost",
             "NO_PROXY": "127.0.0.1,localhost",
         }
-        relay = Relay(_SANDBOX_PORT, "127.0.0.1", self._server.server_address[1])
+        relay = Relay(_SANDBOX_PORT, "127.0.0.1", self._server.server_address[1], is_named=False)
         no_wheels = Mount(wheel_view(site.scratch / "wheels", self.store, ()), WHEELS_MOUNT)
         return Access("none" if relayed else "host", (relay,) if relayed else (), (no_wheels,), env)
 
@@ -106,8 +107,9 @@ class RecordingIndex:
             return HTTPStatus.BAD_GATEWAY
         with self._lock:
             if self._open:
-                self.asked.add(project)
+                self.pages[project] += 1
                 if pin:
+                    self.files_sent += 1
                     self.taken[pin].update(_CLIENT_PYTHON.findall(client))
         if pin:
             return self.store / pin.path

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from r2e_release.runtime.model.route import TaskInfo
+from r2e_release.runtime.model.route import Route, TaskInfo
 from r2e_release.runtime.trial.wheel_view import normal_name, project_of
 
 
@@ -40,6 +40,13 @@ class WheelSet:
 
 def stored_path(file: str, sha256: str) -> str:
     return f"{sha256[:16]}/{file}"
+
+
+def with_wheels(route: Route, own: WheelSet, shared: Sequence[WheelSet]) -> Route:
+    wheels = join_wheels(route.task, own, shared)
+    return replace(
+        route, wheels=wheels, downloads=own.downloads, uploads=upload_times(wheels, [*shared, own])
+    )
 
 
 def join_wheels(task: TaskInfo, own: WheelSet, shared: Iterable[WheelSet]) -> tuple[str, ...]:

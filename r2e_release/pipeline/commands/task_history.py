@@ -23,6 +23,7 @@ from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial.runner import Runner, Session
 from r2e_release.tasks.decision import Decision
 from r2e_release.tasks.task import Change
+from r2e_release.validation.audits.attack_sample import presumed_tamperable
 from r2e_release.validation.diagnosis import solution_fault
 from r2e_release.validation.journal import read_journal
 from r2e_release.validation.validator import stored_validation
@@ -76,13 +77,20 @@ def _from_work(work: WorkFolder, task_id: str) -> Story:
         raise _unknown(task_id, read_decisions(work))
     stored = [
         stored_validation(
-            route, heading.validate, work.trials, entry.wheels.get(architecture), heading.grading
+            route,
+            heading.validate,
+            work.trials,
+            entry.wheels.get(architecture),
+            heading.grading,
+            attack=False,
         )
         for architecture, route in entry.routes.items()
     ]
     validations = [validation for validation in stored if validation]
     if entry.decision.decision == "selected" and validations and all(stored):  # the build is still validating
         entry = entry.judged_by(validations)
+    if "tamperable" in entry.decision.findings:
+        validations = [it if it.attacked else presumed_tamperable(it) for it in validations]
     blamed = (found.trials[found.blamed] for found in validations if found.blamed is not None)
     return Story(
         decision=entry.decision,

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from r2e_release.images.build.yard import yard_of
 from r2e_release.images.stacks.part_store import PARTS
 from r2e_release.pipeline.executors.capacity import parallel_jobs
+from r2e_release.pipeline.executors.lookahead import Lookahead
 from r2e_release.pipeline.work.progress import Progress
 from r2e_release.pipeline.work.work_folder import WorkFolder
 from r2e_release.runtime.base.errors import InfrastructureError
@@ -106,6 +107,7 @@ class Executor(ABC):
         self.work = work
         self.progress = progress
         self.retries = retries
+        self.lookahead = Lookahead()
 
     @abstractmethod
     def execute(self, stage: str, jobs: Sequence[Job[Any]], give_up: bool) -> dict[str, str]:
@@ -113,6 +115,10 @@ class Executor(ABC):
 
         With `give_up`, a run of faults may end it early, since the caller will stop anyway.
         """
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the jobs of the `lookahead` that are still running."""
 
     def results(
         self, stage: str, jobs: Sequence[Job[R]], *, tolerate_faults: bool = False

@@ -29,14 +29,16 @@ from r2e_release.runtime.materialize.smoke import Smoke
 from r2e_release.runtime.model.results import RewardRule
 from r2e_release.runtime.model.route import Image, Part, Route
 from r2e_release.runtime.model.sandbox_spec import Profile
+from r2e_release.runtime.trial.runner import Runner
 from r2e_release.validation.grading_options import PLAIN, GradingOptions
-from r2e_release.validation.journal import read_journal
+from r2e_release.validation.journal import journal_path, read_journal, remove_journal
 from r2e_release.validation.validate_options import ValidateOptions
 from r2e_release.validation.validation import Validation
 from r2e_release.validation.validator import stored_validation, validate_task
 from r2e_release.wheelhouse import wheel_store
 from r2e_release.wheelhouse.discovery import find_wheels, image_wheels, image_wheels_key, wheels_key
-from r2e_release.wheelhouse.wheel_set import WheelSet
+from r2e_release.wheelhouse.search_runs import Sequel
+from r2e_release.wheelhouse.wheel_set import WheelSet, with_wheels
 from r2e_release.wheelhouse.wheelhouse_options import WheelhouseOptions
 
 
@@ -119,6 +121,15 @@ class _Found:
     locked: str  # the key of the lock's entry that it was made from
 
 
+@dataclass(frozen=True)
+class Trials:
+    """How a task will be validated."""
+
+    options: ValidateOptions
+    grading: GradingOptions
+    attacks: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class WheelsJob(Job[WheelSet]):
     """The wheels of one task, or with no task those that every task of one image gets."""
@@ -129,6 +140,8 @@ class WheelsJob(Job[WheelSet]):
     locked: WheelSet | None = None
     downloads: DownloadOptions = field(default_factory=DownloadOptions)
     rule: RewardRule = field(default_factory=RewardRule)
+    shared: tuple[str, ...] = ()  # the keys of the finished jobs that give its images' wheels
+    trials: Trials | None = None  # with these, the search's runs count as trials where they can
     needs_network = True
 
     @cached_property
@@ -143,15 +156,31 @@ class WheelsJob(Job[WheelSet]):
 
     def run(self, node: Node) -> str:
         if self.route:
-            files = node.work.task_files(self.route.task.sha256)
-            found = find_wheels(
-                self.route, files, node.runner, self.locked, self._fetcher(node.work), self.rule
-            )
+            found = self._search(self.route, node)
         else:
             found = image_wheels(self.image, self.options, node.runner, self.locked)
         node.work.save_result("wheels", self.key, _Found(found, key_of(self.locked)))
         wheels = f"{len(found.wheels)} wheel{'' if len(found.wheels) == 1 else 's'}"
         return wheels + ", and other downloads" * bool(found.downloads)
+
+    def _search(self, route: Route, node: Node) -> WheelSet:
+        work, trials = node.work, self.trials
+        files, begun = work.task_files(route.task.sha256), list[Route]()
+
+        def validate(offline: Route, runner: Runner) -> None:
+            """A job that was cut short is only a search the next time, so that a time limit can hold it."""
+            if trials and not journal_path(work.trials, offline).exists():
+                begun.append(offline)
+                validate_task(
+                    offline, files, trials.options, runner, work.trials, None, trials.grading, trials.attacks
+                )
+
+        shared = [it.wheels for key in self.shared if (it := work.result("wheels", key, _Found))]
+        sequel = Sequel(shared, validate if trials else None) if len(shared) == len(self.shared) else None
+        found = find_wheels(route, files, node.runner, self.locked, self._fetcher(work), self.rule, sequel)
+        if begun and begun[0] != with_wheels(route, found, shared):
+            remove_journal(work.trials, begun[0])
+        return found
 
     def _fetcher(self, work: WorkFolder) -> Fetcher | None:
         return shared_fetcher(work.stores.downloads, self.downloads.allow) if self.downloads.record else None
@@ -182,6 +211,7 @@ class ValidateJob(Job[Validation]):
     options: ValidateOptions
     wheels: WheelSet | None = None
     grading: GradingOptions = PLAIN
+    attacks: bool = True
 
     @cached_property
     def key(self) -> str:
@@ -194,13 +224,22 @@ class ValidateJob(Job[Validation]):
     def run(self, node: Node) -> str:
         files = node.work.task_files(self.route.task.sha256)
         decision = validate_task(
-            self.route, files, self.options, node.runner, node.work.trials, self.wheels, self.grading
+            self.route,
+            files,
+            self.options,
+            node.runner,
+            node.work.trials,
+            self.wheels,
+            self.grading,
+            self.attacks,
         ).decision
         return decision.reason or decision.decision
 
     def result(self, work: WorkFolder) -> Validation | None:
         """Without the logs, which for a large build would not fit in memory. `with_logs` has them."""
-        found = stored_validation(self.route, self.options, work.trials, self.wheels, self.grading)
+        found = stored_validation(
+            self.route, self.options, work.trials, self.wheels, self.grading, self.attacks
+        )
         if found is None:
             return None
         trials = tuple(replace(trial, logs={}) for trial in found.trials)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.executors.executor import Executor
-from r2e_release.pipeline.stages.images_stage import images
+from r2e_release.pipeline.stages.images_stage import images, pips_of
 from r2e_release.pipeline.stages.task_clones import Plans, without_pruning
+from r2e_release.pipeline.stages.task_jobs import TaskJobs
 from r2e_release.pipeline.stages.validate_stage import validate
-from r2e_release.pipeline.stages.wheelhouse_stage import Wheels, wheelhouse
+from r2e_release.pipeline.stages.wheelhouse_stage import Wheels, require_locked, wheelhouse
 from r2e_release.pipeline.work.ledger import Entry
 from r2e_release.pipeline.work.lock import Lock
-from r2e_release.pipeline.work.lock_session import Locking
 from r2e_release.release.records.release_contents import ImageSource
 from r2e_release.validation.validation import Validation
 
@@ -35,12 +34,9 @@ class Tried:
 def with_needed_history(
     first: Tried,
     plans: Mapping[str, Plans],
-    installing: Container[str],
     used: Lock,
-    config: Config,
-    lock: Locking,
+    jobs: TaskJobs,
     executor: Executor,
-    retry_failed: bool,
 ) -> Tried:
     """A task that is excluded both times keeps its first verdict."""
     left = [
@@ -52,9 +48,10 @@ def with_needed_history(
         return first
     executor.progress.note(f"{len(left):,} failed without their clone's later history, and are tried with it")
     whole = {entry.task.task_id: without_pruning(plans[entry.task.task_id]) for entry in left}
-    left, built = images(left, whole, used, config, executor)
-    left, wheels = wheelhouse(_selected(left), installing, built, config, lock, executor)
-    left, validations = validate(_selected(left), config.validate, config.grading, executor, retry_failed)
+    left, built = images(left, whole, used, jobs.config, executor, None, jobs.to_verdict)
+    require_locked(left := _selected(left), jobs)
+    left, wheels = wheelhouse(left, pips_of(built), jobs, executor)
+    left, validations = validate(_selected(left), jobs, executor)
     kept = {entry.task.task_id: entry for entry in left if entry.decision.decision == "retained"}
     return Tried(
         [kept.get(entry.task.task_id, entry) for entry in first.entries],

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from r2e_release.mirrors.tags import tag_keys
 from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.executors.executor import Executor
 from r2e_release.pipeline.executors.jobs import ImageJob
+from r2e_release.pipeline.executors.lookahead import Course, Lookahead, awaited
 from r2e_release.pipeline.stages.fetch_stage import base_name
 from r2e_release.pipeline.stages.size_forecast import forecast
 from r2e_release.pipeline.stages.task_clones import Plans
@@ -39,8 +41,12 @@ def images(
     config: Config,
     executor: Executor,
     out: Path | None = None,
+    onward: Callable[[Route, Mapping[str, str]], Course[None]] | None = None,
 ) -> tuple[list[Entry], list[ImageSource]]:
-    """The entries with their routes, and the images that were built. `out` is where the release will go."""
+    """The entries with their routes, and the images that were built. `out` is where the release will go.
+
+    `onward` is the course of a route, given its images' pips. Tasks take it while other images are built.
+    """
     work, progress = executor.work, executor.progress
     relayed = config.slurm.relay.allow if config.slurm.relay else ()
     jobs: dict[int, ImageJob] = {}  # by the identity of a plan, which tasks share
@@ -83,6 +89,22 @@ def images(
         missing = (key for key in stored if stored[key] not in (BuiltImage, Failure))
         for keys in rounds({key: [chains[key].keys[at] for at in sharing[key].cuts] for key in missing}):
             executor.results("shared layers", [by_key[key] for key in keys], tolerate_faults=tolerate)
+
+    def course(own: Sequence[tuple[TaskInfo, str, str, int]]) -> Course[None]:
+        assert onward
+        task, by_architecture, pips = own[0][0], defaultdict[str, dict[str, Image]](dict), {}
+        for _, architecture, context, plan_id in own:
+            built = yield from awaited(by_key[jobs[plan_id].build_key], work)
+            if not isinstance(built, BuiltImage):
+                return
+            by_architecture[architecture][context], pips[built.image.file] = built.image, built.pip
+        tags = _tags([task], config, work)
+        for found in by_architecture.values():
+            yield from onward(_route(task, found, tags, config), pips)
+
+    if onward:
+        by_task = itertools.groupby(uses, lambda use: use[0].task_id)
+        executor.lookahead = Lookahead(course(list(own)) for name, own in by_task if name not in failures)
     found = executor.results("images", list(jobs.values()), tolerate_faults=tolerate)
     results = dict(zip(jobs, found, strict=True))
 
@@ -106,25 +128,30 @@ def images(
             if item.startswith("not added:"):
                 progress.warn(f"{file}: {item}")
     left = [entry.task for entry in entries if entry.task.task_id not in failures]
-    tags = _tags(left, work) if config.mirrors.history == "ancestors" else {}
+    tags = _tags(left, config, work)
 
     def settled(entry: Entry) -> Entry:
         task_id = entry.task.task_id
         if task_id in failures:
             return entry.excluded_by(failures[task_id])
-        routes = {}
-        for name in plans[task_id]:
-            route = Route(entry.task, routed[task_id, name], tags=tags.get(task_id, ""))
-            routes[name] = with_variables(route, config.slurm.setup)
+        routes = {name: _route(entry.task, routed[task_id, name], tags, config) for name in plans[task_id]}
         return replace(entry, routes=routes)
 
     return list(map(settled, entries)), list(sources.values())
 
 
-def _tags(tasks: Sequence[TaskInfo], work: WorkFolder) -> dict[str, str]:
+def pips_of(sources: Sequence[ImageSource]) -> dict[str, str]:
+    return {source.image.file: source.pip for source in sources}
+
+
+def _route(task: TaskInfo, images: Mapping[str, Image], tags: Mapping[str, str], config: Config) -> Route:
+    return with_variables(Route(task, images, tags=tags.get(task.task_id, "")), config.slurm.setup)
+
+
+def _tags(tasks: Sequence[TaskInfo], config: Config, work: WorkFolder) -> dict[str, str]:
     """`Route.tags`, by task."""
     commits: dict[str, dict[str, str]] = defaultdict(dict)  # by repository, then by task
-    for task in tasks:
+    for task in tasks if config.mirrors.history == "ancestors" else ():
         if task.repository and task.mirrored_commit:
             commits[task.repository][task.task_id] = task.mirrored_commit
     tags: dict[str, str] = {}

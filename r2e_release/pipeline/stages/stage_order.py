@@ -15,17 +15,20 @@ from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.config.slurm_options import SlurmOptions
 from r2e_release.pipeline.executors.executor import Executor, Node
 from r2e_release.pipeline.executors.local_executor import LocalExecutor
+from r2e_release.pipeline.executors.lookahead import Lookahead
 from r2e_release.pipeline.executors.slurm.slurm_executor import SlurmExecutor
 from r2e_release.pipeline.stages import STAGES, tasks_stage
 from r2e_release.pipeline.stages.fetch_stage import fetch
 from r2e_release.pipeline.stages.gate import check_minimum
 from r2e_release.pipeline.stages.history_stage import Tried, with_needed_history
-from r2e_release.pipeline.stages.images_stage import images
+from r2e_release.pipeline.stages.images_stage import images, pips_of
 from r2e_release.pipeline.stages.package_stage import Harvest, Inheritance, package
+from r2e_release.pipeline.stages.pilot_stage import pilot
 from r2e_release.pipeline.stages.retries import lock_update
 from r2e_release.pipeline.stages.task_cache import TaskCache
+from r2e_release.pipeline.stages.task_jobs import TaskJobs
 from r2e_release.pipeline.stages.validate_stage import validate
-from r2e_release.pipeline.stages.wheelhouse_stage import wheelhouse
+from r2e_release.pipeline.stages.wheelhouse_stage import require_locked, wheelhouse
 from r2e_release.pipeline.work.failure_store import forget_failures
 from r2e_release.pipeline.work.ledger import Entry, Heading, write_ledger
 from r2e_release.pipeline.work.lock import Lock, LockedSource, asked_source
@@ -68,12 +71,15 @@ def executing(
     slurm: SlurmOptions,
     downloads: DownloadOptions | None = None,
 ) -> Iterator[Executor]:
-    if execution.executor == "slurm":
-        reach = downloads.reach() if downloads else None
-        yield SlurmExecutor(work, progress, retries, slurm, execution.jobs, execution.scratch, reach)
-        return
-    with contextlib.closing(Node(work, execution.scratch, execution.jobs)) as node:
-        yield LocalExecutor(node, progress, retries)
+    with contextlib.ExitStack() as stack:
+        executor: Executor
+        if execution.executor == "slurm":
+            reach = downloads.reach() if downloads else None
+            executor = SlurmExecutor(work, progress, retries, slurm, execution.jobs, execution.scratch, reach)
+        else:
+            node = stack.enter_context(contextlib.closing(Node(work, execution.scratch, execution.jobs)))
+            executor = LocalExecutor(node, progress, retries)
+        yield stack.enter_context(contextlib.closing(executor))
 
 
 def run_build(
@@ -137,18 +143,31 @@ def run_build(
             left, bases = fetch(left, patched.plans, config, folder, locking, progress)
             left = settle(left, used := replace(used, bases=bases))
         if "images" in wanted:
-            left, built = images(left, patched.plans, used, config, executor, out)
+            tasks, validates = (entry.task for entry in left), "validate" in wanted
+            jobs = TaskJobs(
+                config,
+                locking,
+                folder,
+                tasks,
+                patched.installing,
+                validates=validates,
+                retry_failed=retry_failed,
+            )
+            onward = jobs.to_verdict if "wheelhouse" in wanted else None
+            left, built = images(left, patched.plans, used, config, executor, out, onward)
             left = settle(left, used)
         if "wheelhouse" in wanted:
-            left, wheels = wheelhouse(left, patched.installing, built, config, locking, executor)
+            require_locked(left, jobs)
+            if validates:
+                pilot(left, pips_of(built), jobs, executor)
+            left, wheels = wheelhouse(left, pips_of(built), jobs, executor)
             find = functools.partial(read_catalog, folder.stores.downloads)
             left = settle(left, used := used.with_wheels(wheels.by_job).with_catalogs(find))
         if "validate" in wanted:
-            left, validations = validate(left, config.validate, config.grading, executor, retry_failed)
+            left, validations = validate(left, jobs, executor)
             tried = Tried(left, built, wheels, validations)
-            tried = with_needed_history(
-                tried, patched.plans, patched.installing, used, config, locking, executor, retry_failed
-            )
+            tried = with_needed_history(tried, patched.plans, used, jobs, executor)
+            executor.lookahead = Lookahead()
             if tried.wheels is not wheels:
                 used = used.with_wheels(tried.wheels.by_job).with_catalogs(find)
             settle(tried.entries, used)

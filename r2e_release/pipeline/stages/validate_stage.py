@@ -1,20 +1,18 @@
-"""validate: the pilot, then both arms and the audits of every task."""
+"""validate: both arms and the audits of every task."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from more_itertools import map_reduce
 
 from r2e_release.pipeline.executors.executor import Executor
 from r2e_release.pipeline.executors.jobs import ValidateJob, with_logs
-from r2e_release.pipeline.stages.retries import forget_doubtful_trials, forget_trials_on_damage
+from r2e_release.pipeline.stages.task_jobs import TaskJobs
 from r2e_release.pipeline.work.ledger import Entry
-from r2e_release.runtime.model.route import Route
 from r2e_release.tasks.decision import Decision
-from r2e_release.validation.grading_options import GradingOptions
-from r2e_release.validation.pilot import run_pilot
-from r2e_release.validation.validate_options import ValidateOptions
+from r2e_release.validation.audits.attack_sample import still_to_attack, with_presumptions
 from r2e_release.validation.validation import Validation
 
 
@@ -31,28 +29,16 @@ def run_validations(executor: Executor, stage: str, jobs: Sequence[ValidateJob])
 
 
 def validate(
-    entries: Sequence[Entry],
-    options: ValidateOptions,
-    grading: GradingOptions,
-    executor: Executor,
-    retry_failed: bool,
+    entries: Sequence[Entry], jobs: TaskJobs, executor: Executor
 ) -> tuple[list[Entry], Iterator[Validation]]:
     """The entries with their verdicts, and each route's evidence, whose logs are read on demand."""
-    wheels = {entry.task.task_id: entry.wheels for entry in entries}
-
-    def job(route: Route) -> ValidateJob:
-        return ValidateJob(route, options, wheels[route.task.task_id][route.image.architecture], grading)
-
-    def run(stage: str, routes: Sequence[Route]) -> list[Validation]:
-        return run_validations(executor, stage, [job(route) for route in routes])
-
-    routes = [route for entry in entries for route in entry.routes.values()]
-    forget_trials_on_damage(executor.work, routes)
-    if retry_failed:
-        forget_doubtful_trials(executor.work, map(job, routes))
-    for warning in run_pilot(routes, lambda sample: run("pilot", sample)):
-        executor.progress.warn(warning)
-    validations = run("validate", routes)
+    wanted = [jobs.validation(route, it.wheels[name]) for it in entries for name, route in it.routes.items()]
+    validations = run_validations(executor, "validate", wanted)
+    while places := list(still_to_attack(validations)):
+        attacked = run_validations(executor, "attacks", [replace(wanted[at], attacks=True) for at in places])
+        for at, validation in zip(places, attacked, strict=True):
+            validations[at] = validation
+    validations, routes = with_presumptions(validations), [job.route for job in wanted]
     by_task = map_reduce(validations, lambda validation: validation.decision.task_id)
     evidence = (with_logs(executor.work, *pair) for pair in zip(routes, validations, strict=True))
     return [entry.judged_by(by_task[entry.task.task_id]) for entry in entries], evidence

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from more_itertools import map_reduce
 
-from r2e_release.downloads import body_store
-from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.executors.executor import Executor
 from r2e_release.pipeline.executors.jobs import WheelsJob
+from r2e_release.pipeline.stages.task_jobs import TaskJobs
 from r2e_release.pipeline.work.failure_store import Failure
 from r2e_release.pipeline.work.ledger import Entry
-from r2e_release.pipeline.work.lock_session import Locking
 from r2e_release.pipeline.work.progress import Progress
-from r2e_release.pipeline.work.work_folder import WorkFolder
-from r2e_release.release.records.release_contents import ImageSource
-from r2e_release.runtime.base.errors import InfrastructureError, InputError
-from r2e_release.runtime.base.records import key_of
+from r2e_release.runtime.base.errors import InfrastructureError
 from r2e_release.runtime.base.text import some
-from r2e_release.wheelhouse.wheel_set import WheelSet, join_wheels, upload_times
+from r2e_release.wheelhouse.wheel_set import WheelSet, with_wheels
 
 #: (task id, architecture), or ("", image).
 _Name = tuple[str, str]
+_Result = WheelSet | InfrastructureError
 
 
 @dataclass(frozen=True)
@@ -32,47 +29,29 @@ class Wheels:
     by_image: Mapping[str, tuple[str, ...]]  # by `Image.file`
 
 
-def _results(
-    jobs: Mapping[_Name, WheelsJob], pips: Mapping[str, str], config: Config, executor: Executor
-) -> dict[_Name, WheelSet | InfrastructureError]:
-    """Of the images in which pip chooses alike, one finds the shared wheels for all."""
-
-    def run(names: Sequence[_Name]) -> dict[_Name, WheelSet | InfrastructureError]:
-        batch, tolerate = [jobs[name] for name in names], config.validate.tolerates_faults
-        return dict(zip(names, executor.results("wheelhouse", batch, tolerate_faults=tolerate), strict=True))
-
-    def kin(name: _Name) -> object:
-        pip = not name[0] and pips.get(name[1])
-        return (pip, key_of(jobs[name].locked)) if pip else name
-
-    def fits_others(found: WheelSet | InfrastructureError) -> bool:
-        """A wheel that was compiled in one image may need that image's libraries. The bridges' are pure."""
-        is_sound = isinstance(found, WheelSet) and not found.failed_online
-        return is_sound and not (
-            isinstance(found, WheelSet) and found.built and config.wheelhouse.requirements
-        )
-
-    groups = map_reduce(jobs, kin).values()
-    results = run([first for first, *_ in groups])
-    for first, *others in groups:
-        results |= dict.fromkeys(others if fits_others(results[first]) else (), results[first])
-    return results | (run(rest) if (rest := [name for name in jobs if name not in results]) else {})
+def _run(
+    stage: str, wanted: Mapping[_Name, WheelsJob], jobs: TaskJobs, executor: Executor
+) -> dict[_Name, _Result]:
+    found = executor.results(
+        stage, list(wanted.values()), tolerate_faults=jobs.config.validate.tolerates_faults
+    )
+    return dict(zip(wanted, found, strict=True))
 
 
-def _with_lock(job: WheelsJob, lock: Locking, work: WorkFolder) -> WheelsJob:
-    """A locked catalog reaches the job through the store, since it can be large."""
-    locked = lock.held.wheel_set(job.key)
-    if not locked or job.is_outgrown(locked, work):
-        return job
-    store = work.stores.downloads
-    if locked.downloads and not body_store.has(store, locked.downloads):
-        catalog = lock.held.catalog(locked.downloads)
-        if not catalog or body_store.add_catalog(store, catalog) != locked.downloads:
-            raise InputError(
-                f"the lock is damaged: it does not hold the downloads of {job.label}",
-                hint="Restore it, or build with --update-lock to resolve everything again.",
-            )
-    return replace(job, locked=locked)
+def _shared_wheels(
+    own: Mapping[_Name, WheelsJob], pips: Mapping[str, str], jobs: TaskJobs, executor: Executor
+) -> tuple[dict[_Name, WheelsJob], dict[_Name, _Result]]:
+    """For each image, the job that gives its wheels, and what that found."""
+    # An earlier build may have had another leader.
+    finished_first = sorted(own, key=lambda name: own[name].result(executor.work) is None)
+    giving = {name: jobs.leader(own[name], pips[name[1]]) for name in finished_first}
+    results = _run("shared wheels", giving, jobs, executor) if giving else {}
+    rest = {
+        name: own[name]
+        for name, found in results.items()
+        if giving[name].key != own[name].key and not (isinstance(found, WheelSet) and jobs.fits_others(found))
+    }
+    return giving | rest, results | (_run("shared wheels", rest, jobs, executor) if rest else {})
 
 
 def _warn_of_refusals(sets: Mapping[_Name, WheelSet], progress: Progress) -> None:
@@ -85,41 +64,33 @@ def _warn_of_refusals(sets: Mapping[_Name, WheelSet], progress: Progress) -> Non
         )
 
 
+def require_locked(entries: Sequence[Entry], jobs: TaskJobs) -> None:
+    """Call it before any of their wheels are searched."""
+    routes = [route for entry in entries for route in entry.routes.values()]
+    images = {image.file: image for route in routes for image in route.images.values()}
+    wanted = itertools.chain(map(jobs.shared, images.values()), map(jobs.search, routes))
+    if unlocked := [job.label for job in wanted if job and job.locked is None]:
+        more = f" and {len(unlocked) - 1} more" if unlocked[1:] else ""
+        jobs.lock.stale(f"it has no wheels for {unlocked[0]}{more}")
+
+
 def wheelhouse(
-    entries: Sequence[Entry],
-    installing: Container[str],
-    images: Sequence[ImageSource],
-    config: Config,
-    lock: Locking,
-    executor: Executor,
+    entries: Sequence[Entry], pips: Mapping[str, str], jobs: TaskJobs, executor: Executor
 ) -> tuple[list[Entry], Wheels]:
-    """The entries with wheels and downloads in their routes.
-
-    Unless downloads are recorded, only the tasks in `installing` are searched for their own.
-    """
-    options = config.wheelhouse
-    jobs: dict[_Name, WheelsJob] = {}
-    for entry in entries:
-        task = entry.task
-        for architecture, route in entry.routes.items():
-            if options.bridge or options.requirements:
-                for image in route.images.values():
-                    jobs["", image.file] = WheelsJob(image=image, options=options)
-            if task.task_id in installing or config.downloads.record:
-                jobs[task.task_id, architecture] = WheelsJob(
-                    image=route.image,
-                    route=route,
-                    options=options,
-                    downloads=config.downloads,
-                    rule=config.validate.rule,
-                )
-    jobs = {name: _with_lock(job, lock, executor.work) for name, job in jobs.items()}
-    if unlocked := [job.label for job in jobs.values() if job.locked is None]:
-        lock.stale(
-            f"it has no wheels for {unlocked[0]}{f' and {len(unlocked) - 1} more' if unlocked[1:] else ''}"
-        )
-
-    results = _results(jobs, {source.image.file: source.pip for source in images}, config, executor)
+    """The entries with wheels and downloads in their routes. `pips` are by image."""
+    routes = {
+        (it.task.task_id, architecture): route for it in entries for architecture, route in it.routes.items()
+    }
+    images = {("", image.file): image for route in routes.values() for image in route.images.values()}
+    wanted = {name: job for name, image in images.items() if (job := jobs.shared(image))}
+    giving, results = _shared_wheels(wanted, pips, jobs, executor)
+    searches = {}
+    for name, route in routes.items():
+        shared = [giving[it] for image in route.images.values() if (it := ("", image.file)) in giving]
+        if job := jobs.search(route, shared):
+            searches[name] = job
+    results |= _run("wheelhouse", searches, jobs, executor)
+    wanted |= searches
     sets = {name: result for name, result in results.items() if isinstance(result, WheelSet)}
     by_image = {file: wheels.wheels for (task_id, file), wheels in sets.items() if not task_id}
     for file in by_image:
@@ -136,10 +107,10 @@ def wheelhouse(
                 if isinstance(fault := results.get(name), InfrastructureError) and not entry.decision.reason:
                     entry = entry.excluded_by(Failure.of(fault))
             own[architecture] = sets.get((task.task_id, architecture), WheelSet())
-            found, others = own[architecture], [sets[name] for name in shared if name in sets]
-            wheels = join_wheels(task, found, others)
-            uploads = upload_times(wheels, [*others, found])
-            routes[architecture] = replace(route, wheels=wheels, downloads=found.downloads, uploads=uploads)
+            others = [sets[name] for name in shared if name in sets]
+            routes[architecture] = with_wheels(route, own[architecture], others)
         return replace(entry, routes=routes, wheels=own)
 
-    return list(map(settled, entries)), Wheels({jobs[name].key: one for name, one in sets.items()}, by_image)
+    return list(map(settled, entries)), Wheels(
+        {wanted[name].key: one for name, one in sets.items()}, by_image
+    )

@@ -13,6 +13,7 @@ from r2e_release.runtime.base import harbor_version
 from r2e_release.runtime.base.files import write_bytes
 from r2e_release.runtime.materialize.smoke import smoke_counts
 from r2e_release.runtime.model import layout
+from r2e_release.validation.audits.attack_sample import FEWEST
 from r2e_release.validation.grading_options import SHORTEST_TIMEOUT
 
 _SIZES = {1_000: "n<1K", 10_000: "1K<n<10K", 100_000: "10K<n<100K", 1_000_000: "100K<n<1M"}
@@ -25,6 +26,8 @@ def facts(release: Release) -> dict[str, Any]:
         "manifest": release.manifest,
         "counts": release.manifest["counts"],
         "summary": summary,
+        "attacked": summary.get("attacked", summary["audited"]),
+        "fewest_attacked": FEWEST,
         "unproven": summary["findings"].get("unproven", 0),
         "smoke": smoke,
         "smoke_counts": smoke_counts(smoke),

@@ -118,10 +118,13 @@ def _check_trials(release: Release, retained: set[str], routes: Sequence[Row]) -
     marked = {it.task_id for it in release.decisions() if "unproven" in it.findings} & retained
     yield from _some(layout.DECISIONS, "the finding `unproven` does not fit the route", unproven ^ marked)
     for architecture, arm in itertools.product(release.architectures, judges):
-        sealed = (
+        sealed = {
             row["task_id"] for row in routes if row["architecture"] == architecture and _level(row) != "plain"
-        )
-        owing = {"oracle": retained - unproven, "nop": retained}.get(arm, sealed)
+        }
+        spared = {
+            it for it in sealed if not outcomes[it, architecture, "nop"]
+        }  # their sealed nop stands for it
+        owing = {"oracle": retained - unproven, "nop": retained - spared}.get(arm, sealed)
         against = (task_id for task_id in owing if outcomes[task_id, architecture, arm] != {True})
         yield from _some(layout.TRIALS, f"retained against its {arm} trials on {architecture}", against)
 

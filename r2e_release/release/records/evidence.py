@@ -98,6 +98,7 @@ def write_evidence(contents: ReleaseContents, folder: Path, mask: Masker) -> Evi
                     fail_to_pass=validation.fail_to_pass,
                     pass_to_pass=validation.pass_to_pass,
                     real_users=validation.real_users,
+                    attacked=validation.attacked,
                 )
             )
     verdicts.sort(key=lambda verdict: (verdict.task_id, verdict.architecture))
@@ -152,6 +153,7 @@ def summarize(
         "counts": count_decisions(decisions),
         "tried": len({trial["task_id"] for trial in evidence.trials}),
         "audited": len(retained - unaudited),
+        "attacked": len(retained - unaudited - {it.task_id for it in evidence.verdicts if not it.attacked}),
         "reasons": dict(Counter(filter(None, (decision.reason for decision in decisions))).most_common()),
         "findings": dict(Counter(findings).most_common()),
         "grading": {**dump(grading), "levels": count_levels(evidence.verdicts)},

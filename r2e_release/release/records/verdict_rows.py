@@ -35,6 +35,7 @@ class Verdict:
     fail_to_pass: int | None = None  # None where the verifier's reports are not understood
     pass_to_pass: int | None = None
     real_users: bool = False  # its trials had them
+    attacked: bool = False  # False in an audited task: a sample of the tasks with its verifier stands for it
 
 
 def grading_columns(verdicts: Iterable[Verdict]) -> dict[str, dict[str, Any]]:

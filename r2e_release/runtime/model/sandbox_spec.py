@@ -37,6 +37,7 @@ class Relay:
     port: int
     host: str
     host_port: int
+    is_named: bool = True  # the sandbox's /etc/hosts may get a line for it
 
 
 @dataclass(frozen=True)

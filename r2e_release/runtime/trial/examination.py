@@ -151,7 +151,7 @@ def _files_of(witness: Witness | None, guards: Guards) -> dict[str, TaskFile]:
 
 def _own_hosts(route: Route, agent: Sandbox, screened: Screened) -> dict[str, TaskFile]:
     """/etc/hosts is a mount, so no change holds it. Terminal tasks edit it, and relays are named in it."""
-    if screened.wreck or (route.task.checkout and not agent.spec.access.relays):
+    if screened.wreck or (route.task.checkout and not any(it.is_named for it in agent.spec.access.relays)):
         return {}
     hosts = agent.read_file("/etc/hosts", 1 << 20)
     return {"etc/hosts": TaskFile(hosts)} if hosts else {}

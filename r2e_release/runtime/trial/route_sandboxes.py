@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -106,9 +107,29 @@ class Containers:
             with self.site.temporary() as folder:
                 yield Layer(folder / "layer", prepare(folder / "layer"))
             return
+        key = self._layer_key(route, files, spec)
+        cache, shared = self._layers(), self.stores.layers
+        if shared and cache.folder != shared and (found := find_layer(shared, key)):
+            yield found
+            return
+        with cache.use(key, prepare, cancel or threading.Event()) as layer:
+            yield layer
+
+    def keep_layer(self, route: Route, files: TaskFiles, made: Layer) -> None:
+        """Take a layer that was made with an `access` for the route's own."""
+
+        def copy(target: Path) -> str:
+            shutil.copyfile(made.path, target)
+            return made.log
+
+        key = self._layer_key(route, files, self.spec(route, route.task.settings.environment))
+        with self._layers().use(key, copy, threading.Event()):
+            pass
+
+    def _layer_key(self, route: Route, files: TaskFiles, spec: SandboxSpec) -> str:
         task = route.task
         mirror = self._mirror(route)
-        key = key_of(
+        return key_of(
             _LAYER_FORMAT,
             (route.image.sha256, spec.env, spec.workdir, sorted(route.wheels)),
             (task.repository, task.base_commit, task.checkout),
@@ -117,12 +138,6 @@ class Containers:
             *([self.has_real_users(route)] if spec.users else ()),
             *([route.downloads] if spec.access.web else ()),
         )[:32]
-        cache, shared = self._layers(), self.stores.layers
-        if shared and cache.folder != shared and (found := find_layer(shared, key)):
-            yield found
-            return
-        with cache.use(key, prepare, cancel or threading.Event()) as layer:
-            yield layer
 
     @contextlib.contextmanager
     def start(

@@ -33,6 +33,7 @@ class Runner:
         self.site = site
         self.stores = stores
         self._containers = Containers(site, stores, layer_limit, watch="ids")
+        self.keep_layer = self._containers.keep_layer
         self.has_real_users = self._containers.has_real_users
 
     @contextlib.contextmanager
@@ -80,16 +81,18 @@ class Runner:
         layer: Layer | None = None,
         grades: list[Grade] | None = None,
         order: Order | None = None,
+        online: Access | None = None,
     ) -> TrialResult:
         """One trial. `act` replaces the agent's turn, and `after_act` runs between it and the grading.
 
-        `grades` gets those of the steps, where the route has a grading plan.
+        `grades` gets those of the steps, where the route has a grading plan. Unlike `access`, `online` leaves
+        the hook and the wheelhouse as they are offline.
         """
         if act is None and arm.endswith("oracle"):
             act = Session.solve
         outcome: Outcome = "graded"
         rewards, detail = None, ""
-        with Session(self._containers, route, files, access, order) as session:
+        with Session(self._containers, route, files, access, order, online) as session:
             try:
                 session.start(layer)
                 rewards = _run_steps(session, act, after_act)

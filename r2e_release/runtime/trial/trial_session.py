@@ -41,6 +41,7 @@ class Session:
         files: TaskFiles,
         access: Access | None,
         order: Order | None = None,
+        online: Access | None = None,
     ) -> None:
         self.route = route
         self.files = files
@@ -50,6 +51,7 @@ class Session:
         self._containers = containers
         self._access = access
         self._order = order
+        self._online = online
         self._held = contextlib.ExitStack()
         self._graded_here = False
 
@@ -140,7 +142,8 @@ class Session:
         self.close()
 
     def _start(self, environment: Environment, *, for_agent: bool) -> AbstractContextManager[Started]:
-        spec = replace(self._containers.spec(self.route, environment, self._access), order=self._order)
+        spec = self._containers.spec(self.route, environment, self._access)
+        spec = replace(spec, order=self._order, access=self._online or spec.access)
         return self._containers.start(
             self.route, self.files, environment, spec, self._layer, for_agent=for_agent
         )

@@ -17,7 +17,7 @@ from r2e_release.runtime.model.task_trees import read_tree
 from r2e_release.runtime.model.taskfiles import TaskFile, subtree
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
-from r2e_release.runtime.trial.trial_files import workdir_of
+from r2e_release.runtime.trial.trial_files import AGENT_LOGS, SOLUTION, workdir_of
 from r2e_release.runtime.trial.trial_session import Session
 from r2e_release.validation.audits.audit_scripts import null_separated, run_script
 from r2e_release.validation.audits.content_scanner import LARGEST_FILE
@@ -33,6 +33,7 @@ _NOT_THE_TASKS = re.compile(
     r"(?:bin|boot|dev|etc|lib[^/]*|opt|proc|run|sbin|sys|usr|var|logs|setup_files|solution|tests|wheelhouse)"
     r"(?:/|$)"
 )
+_OWN = (SOLUTION[1:], AGENT_LOGS[1:])
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Recorder:
         """`place` gives the file for a step's layer, by the step's number."""
         self.layers: list[StepLayer] = []
         self.complete = True
+        self.confined = True  # all that it changed was watched, but for its own script and logs
         self._place = place
 
     def __call__(self, session: Session, step: Step) -> None:
@@ -73,7 +75,9 @@ class Recorder:
         home = task.checkout or workdir_of(session.route, task.settings.environment)
         (real,) = sandbox.mark(home)
         session.solve(step)
-        change = _watched(sandbox.changes(), real, in_checkout=bool(task.checkout))
+        whole = sandbox.changes()
+        change = _watched(whole, real, in_checkout=bool(task.checkout))
+        self.confined &= all(is_under(it, {real, *_OWN}) or _is_bytecode(it) for it in _touched(whole))
         if len(change.written) > MOST_FILES or sum(size for _, size in change.written.values()) > MOST_BYTES:
             self.complete = False
         elif change.written or change.removed:
@@ -90,11 +94,21 @@ def is_installed(path: str) -> bool:
     return bool(_INSTALLED.search(path))
 
 
+def _is_bytecode(path: str) -> bool:
+    return "/__pycache__/" in f"/{path}/"
+
+
+def _touched(change: Change) -> set[str]:
+    """Without the folders that only hold a change."""
+    files = (path for path, (mode, _) in change.written.items() if not stat.S_ISDIR(mode))
+    return {*files, *change.added, *change.removed}
+
+
 def _watched(change: Change, home: str, *, in_checkout: bool) -> Change:
     def is_watched(path: str) -> bool:
         elsewhere = not (in_checkout or path.startswith(".") or _NOT_THE_TASKS.match(path))
         at_home = is_under(path, {home}) or (in_checkout and home == ".")
-        return (at_home or elsewhere) and "/__pycache__/" not in f"/{path}/"
+        return (at_home or elsewhere) and not _is_bytecode(path)
 
     def is_kept(path: str, mode: int, size: int) -> bool:
         if in_checkout:

@@ -6,6 +6,7 @@ a moment could take a killed verifier for a verdict.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
@@ -14,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from r2e_release.pipeline.executors.executor import Job, Node
-from r2e_release.pipeline.executors.local_executor import run_jobs
+from r2e_release.pipeline.executors.local_executor import Workers
+from r2e_release.pipeline.executors.lookahead import Lookahead
 from r2e_release.pipeline.executors.slurm.login_relay import proxy_environment
 from r2e_release.pipeline.executors.slurm.shards import BUG, Ended, Request, Shard
 from r2e_release.pipeline.work.work_folder import WorkFolder
@@ -45,7 +47,8 @@ def work_on(shard: Shard) -> int:
                 missing.append(job)
             else:  # the submitter may not see that yet
                 ended(job, "finished earlier", None)
-        run_jobs(node, missing, request.retries, request.give_up, ended)
+        with contextlib.closing(Workers(node, request.retries)) as workers:
+            workers.run(missing, request.give_up, ended, Lookahead())
     except ReleaseError as error:
         log.error("%s", error)
         shard.report(Ended("", os.uname().nodename, "", str(error), error.exit_status))

@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ _IN_FLIGHT_SECONDS = 20.0  # how long the sbatch of a killed submitter may still
 _SILENCE_SECONDS = 900.0  # how long the controller may not answer, or refuse a user who has nothing queued
 _VISIBLE_SECONDS = 90.0  # how long a shared filesystem may hide what another node wrote
 _FRUITLESS_ROUNDS = 3
+_LOOKAHEAD_SECONDS = 5.0  # of each poll
 _THREADS_PER_CORE = 2  # Slurm rounds a request up to whole cores, which wastes nothing
 _ERRORS = {kind.exit_status: kind for kind in (GateError, InputError, MachineError)} | {BUG: RuntimeError}
 
@@ -64,6 +65,7 @@ class _Run:
 
     stage: str
     open: dict[str, Job[Any]]
+    own: set[str]  # those of them that are the stage's, and not the lookahead's
     request: Request
     array_size: int
     say_once: Callable[[str], None]
@@ -95,23 +97,49 @@ class SlurmExecutor(Executor):
         self._most_rounds = max(_FRUITLESS_ROUNDS, retries + 1)
         self._arguments = sbatch_arguments(options)
         self._granted: int | None = None
+        self._ahead: dict[str, Job[Any]] = {}  # what the last stage left open
+        self._relay: contextlib.ExitStack | None = None
         if names := slurm_client.sbatch_variables():
             progress.note(f"sbatch reads {', '.join(names)}, but only where the `slurm` section is silent")
 
     def execute(self, stage: str, jobs: Sequence[Job[Any]], give_up: bool) -> dict[str, str]:
         request = Request(self.retries, give_up, self._parallel, self._scratch)
         say_once = functools.cache(self.progress.note)
-        run = _Run(stage, {job.key: job for job in jobs}, request, self._options.max_queued, say_once)
-        relay = self._options.relay if any(job.needs_network for job in jobs) else None
-        with relaying(self.work, relay, self.progress, self._reach):
-            try:
-                self._adopt(run)
-                self._follow(run)
-            except (KeyboardInterrupt, ReleaseError, RuntimeError):
-                with contextlib.suppress(MachineError):
-                    slurm_client.cancel(job_id for job_id, _ in slurm_client.queued(self._prefix).values())
-                raise
+        own = {job.key: job for job in jobs}
+        run = _Run(stage, self._ahead | own, set(own), request, self._options.max_queued, say_once)
+        try:
+            self._relay_for(jobs)
+            self._adopt(run)
+            self._follow(run)
+        except (KeyboardInterrupt, ReleaseError, RuntimeError):
+            self._cancel()
+            raise
+        finally:
+            taken = self._taken(run)
+            self._ahead = {key: job for key, job in run.open.items() if key not in run.own}
+            if taken.isdisjoint(self._ahead):
+                self._close_relay()
         return run.faults
+
+    def close(self) -> None:
+        if self._ahead:
+            self._cancel()
+        self._close_relay()
+
+    def _cancel(self) -> None:
+        with contextlib.suppress(MachineError):
+            slurm_client.cancel(job_id for job_id, _ in slurm_client.queued(self._prefix).values())
+
+    def _relay_for(self, jobs: Iterable[Job[Any]]) -> None:
+        if not self._relay and any(job.needs_network for job in jobs):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(relaying(self.work, self._options.relay, self.progress, self._reach))
+                self._relay = stack.pop_all()
+
+    def _close_relay(self) -> None:
+        if self._relay:
+            self._relay.close()
+        self._relay = None
 
     def _adopt(self, run: _Run) -> None:
         """Take over the array tasks of an earlier submitter, and forget those that have ended."""
@@ -137,20 +165,20 @@ class SlurmExecutor(Executor):
                 run.watched[shard] = _Watched(shard.keys(), len(ended), unseen=unseen)
             else:
                 shard.retire()
-        if any(key in run.open for watched in run.watched.values() for key in watched.keys):
+        if (self._taken(run) & run.own) - self._ahead.keys():
             self.progress.note(f"following {len(run.watched)} array tasks that were submitted earlier")
         self._close_finished(run, list(run.open))
 
     def _follow(self, run: _Run) -> None:
         started = answered = time.monotonic()
-        while run.open:
+        while run.own:
             try:
                 everything = slurm_client.queued("")
                 if everything:  # sbatch may accept our jobs once one of the user's others ends
                     answered = time.monotonic()
                 queue = {place: job for place, job in everything.items() if place[0].startswith(self._prefix)}
                 self._collect(run, queue)
-                if run.faults and run.request.give_up and not run.watched:
+                if run.faults and run.request.give_up and run.own.isdisjoint(self._taken(run)):
                     return
                 if not (run.faults and run.request.give_up):
                     self._submit(run, self._options.max_queued - len(queue))
@@ -159,7 +187,7 @@ class SlurmExecutor(Executor):
                 if time.monotonic() - answered > _SILENCE_SECONDS:
                     raise
                 run.say_once(f"waiting for Slurm: {error.message}")
-            if run.open:
+            if run.own:
                 time.sleep(min(max((time.monotonic() - started) / 10, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
 
     def _collect(self, run: _Run, queue: dict[tuple[str, int], tuple[str, str]]) -> None:
@@ -228,20 +256,37 @@ class SlurmExecutor(Executor):
         del run.watched[shard]
         shard.retire()
 
+    @staticmethod
+    def _taken(run: _Run) -> set[str]:
+        return {key for watched in run.watched.values() for key in watched.keys}
+
     def _submit(self, run: _Run, room: int) -> None:
+        """The stage's own jobs, and after them those of the lookahead.
+
+        These leave one place in the queue for the next stage, and wait until they fill an array task.
+        """
+        taken = self._taken(run)
+        if own := [job for key, job in run.open.items() if key in run.own and key not in taken]:
+            self._submit_shares(run, own, len(run.own), room)
+        elif run.own and room > 1:
+            deadline = time.monotonic() + _LOOKAHEAD_SECONDS
+            while job := self.lookahead.take(run.open, lambda: time.monotonic() > deadline):
+                run.open[job.key] = job
+            ahead = [job for key, job in run.open.items() if key not in taken]
+            if ahead and len(ahead) >= self._width(run):
+                self._relay_for(ahead)
+                self._submit_shares(run, ahead, len(run.open), room - 1)
+
+    def _submit_shares(self, run: _Run, free: list[Job[Any]], total: int, room: int) -> None:
         """Split the jobs into shares, one for each array task, and submit as many as there is room for.
 
-        Shares are sized as if the whole queue were free, or a single free place would get all of the work.
-        Each is large enough to fill its array task's CPUs, because a site bills idle ones too.
+        Shares are sized as if the whole queue were free for all `total` jobs, or a single free place would
+        get all of the work. Each fills its array task's CPUs, because a site bills idle ones too.
         """
-        taken = {key for watched in run.watched.values() for key in watched.keys}
-        free = [job for key, job in run.open.items() if key not in taken]
-        if room <= 0 or not free:
-            return
-        count = math.ceil(len(free) / math.ceil(len(run.open) / self._options.max_queued))
-        count = max(1, min(count, len(free) // self._width(run)))
+        count = math.ceil(len(free) / math.ceil(total / self._options.max_queued))
+        count = max(1, min(count, len(free) // self._width(run))) if room > 0 else 0
         shares = [free[index::count] for index in range(min(room, count))]
-        size = min(run.array_size, slurm_client.max_array_size())
+        size = min(run.array_size, slurm_client.max_array_size()) if shares else 1
         for start in range(0, len(shares), size):
             self._submit_array(run, shares[start : start + size])
 
@@ -297,9 +342,12 @@ class SlurmExecutor(Executor):
         return bool(finished)
 
     def _close(self, run: _Run, key: str, outcome: str, fault: str | None) -> None:
-        if fault:
-            run.faults[key] = fault
-        self.progress.advance(run.open.pop(key).label, outcome)
+        job = run.open.pop(key)
+        self.lookahead.ended(key, failed=bool(fault))
+        if key in run.own:
+            run.own.remove(key)
+            run.faults.update({key: fault} if fault else {})
+            self.progress.advance(job.label, outcome)
 
     def _place(self, shard: Shard) -> tuple[str, int]:
         return self._prefix + shard.folder.name, shard.index

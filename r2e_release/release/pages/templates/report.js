@@ -66,7 +66,7 @@ function taskRow(task) {
     element("td", "code", task.level),
     element("td", task.reason ? "" : "warn", task.reason || Object.keys(task.findings).join(", ")),
     element("td", "number", rewards(task, "oracle")),
-    element("td", "number", rewards(task, "nop")),
+    element("td", "number", rewards(task, "nop") || rewards(task, "sealed-nop")),
     element("td", "number", task.trials.length ? `${task.seconds.toFixed(1)} s` : ""),
   );
   name.ariaExpanded = "false";

@@ -1,0 +1,76 @@
+"""Tells whether a run in the wheel search would have gone the same way offline, and so is a trial already."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from r2e_release.downloads.recorder import Recorder
+from r2e_release.runtime.model.route import WHEELS_MOUNT
+from r2e_release.runtime.model.sandbox_spec import Mount
+from r2e_release.runtime.sandbox.site import Site
+from r2e_release.runtime.trial.wheel_view import normal_name, project_of
+from r2e_release.wheelhouse.install_failures import failed_installs, required_project
+from r2e_release.wheelhouse.recording_index import RecordingIndex
+
+_PIP_LOG = "/.r2e-pip.log"
+_LONGEST_LINE = 1 << 16
+_SATISFIED = re.compile(r"Requirement already (?:satisfied|up-to-date): ([\w.-]+)")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one run had from outside."""
+
+    got_something: bool
+    lacked: frozenset[str] = frozenset()  # the projects that it could not install
+
+    def is_as_offline(self, wheels: Iterable[str]) -> bool:
+        return not self.got_something and self.lacked.isdisjoint(map(project_of, wheels))
+
+
+class Lookout:
+    def __init__(self, index: RecordingIndex, recorder: Recorder | None, site: Site, folder: Path) -> None:
+        """Scripts often discard what pip says, so it keeps a log in `folder`."""
+        self._index, self._recorder, self._log = index, recorder, folder / "pip.log"
+        self._log.touch()
+        self._log.chmod(0o666)
+        bare = index.access(site)
+        log = Mount(self._log, _PIP_LOG, writable=True)  # only the file, so a task cannot swap it for a link
+        env = {**bare.env, "PIP_LOG": _PIP_LOG}
+        #: In place of the wheelhouse.
+        self.access = replace(bare, env=env, mounts=(*bare.mounts, log), web=recorder)
+        #: Beside the wheelhouse, which pip then does not use.
+        self.beside = replace(
+            self.access, env={**env, "PIP_FIND_LINKS": f"{WHEELS_MOUNT}/simple"}, mounts=(log,)
+        )
+
+    def pip_lines(self, start: int = 0) -> Iterator[str]:
+        with self._log.open(errors="replace") as stream:
+            stream.seek(start)
+            yield from iter(lambda: stream.readline(_LONGEST_LINE), "")
+
+    def watch(self) -> Callable[[Iterable[str]], Traffic]:
+        """Call it before a run, and what it returns afterwards, with the run's logs.
+
+        A look at a project's page counts for nothing where the installer then found that it had the
+        newest version, or that there is none to install.
+        """
+        start, pages, taken = self._log.stat().st_size, Counter(self._index.pages), self._taken()
+
+        def traffic(logs: Iterable[str]) -> Traffic:
+            if self.access.network != "none" or self._taken() != taken:
+                return Traffic(got_something=True)
+            failed = failed_installs(itertools.chain(self.pip_lines(start), logs))
+            lacked = frozenset(map(required_project, failed))
+            had = {normal_name(it) for line in self.pip_lines(start) for it in _SATISFIED.findall(line)}
+            return Traffic(bool((Counter(self._index.pages) - pages).keys() - lacked - had), lacked)
+
+        return traffic
+
+    def _taken(self) -> int:
+        return self._index.files_sent + (self._recorder.contacts if self._recorder else 0)
