@@ -8,6 +8,7 @@ from dataclasses import replace
 from r2e_release.runtime.model.grading_plan import Expectation, GradingPlan
 from r2e_release.runtime.model.results import TrialResult
 from r2e_release.runtime.model.route import Route
+from r2e_release.tasks.task_users import other_users
 from r2e_release.validation.audits.order_audit import order_arms, order_dependence
 from r2e_release.validation.audits.tamper_audit import attacks
 from r2e_release.validation.grading_options import PLAIN, SHORTEST_TIMEOUT, GradingOptions
@@ -25,17 +26,18 @@ def next_trial(
 ) -> tuple[str, int] | None:
     """The arm and attempt still needed, or one of these:
 
-    `watch` is an oracle that is run only to record its change, `seal` the search for a grading plan,
-    `inspect` the audits that need no verifier in a task with no `attack`, and `hunks` the trials of
-    `validate.strength`.
+    `prove` is the short proof of a sealed task, `watch` an oracle that is run only to record its change,
+    `seal` the search for a grading plan, `inspect` the audits that need no verifier in a task with no
+    `attack`, and `hunks` the trials of `validate.strength`.
     """
     seals = grading.sealed and route.task.has_solution
-    is_excluded = judge(arm_trials(route, journal, options), options.rule, journal.hints)
     sealing = _current_sealing(journal, options) if seals else None
-    spares_nop = seals and not is_excluded and (sealing is None or "nop" in sealing.stands_for)
+    if seals and not (journal.trials or journal.is_unusual) and _may_be_short(route, options):
+        return "prove", 1
     for arm, attempt in _arms(route, journal, options):
-        if not (journal.trial(arm, attempt) or (arm == "nop" and spares_nop)):
+        if not (journal.trial(arm, attempt) or (sealing and arm in sealing.stands_for)):
             return arm, attempt
+    is_excluded = judge(arm_trials(route, journal, options), options.rule, journal.hints)
     if is_excluded or not (options.audits or grading.sealed):
         return None
     for arm, attempt in order_arms(journal, options) if route.task.has_solution else ():
@@ -107,6 +109,12 @@ def shipped_plan(route: Route, journal: Journal, grading: GradingOptions) -> Gra
     return replace(
         plan, expected={it: replace(plan.expected.get(it, unknown), timeout_sec=timeout) for it in steps}
     )
+
+
+def _may_be_short(route: Route, options: ValidateOptions) -> bool:
+    """Not where more evidence is asked for, or where only the plain arms show whether it needs users."""
+    is_simple = len(route.task.settings.steps) == 1 and not other_users(route)
+    return is_simple and options.attempts == 1 and not options.strength
 
 
 def _current_sealing(journal: Journal, options: ValidateOptions) -> Sealing | None:

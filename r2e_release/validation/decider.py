@@ -21,7 +21,7 @@ from r2e_release.validation.site_limits import differences_met, refused_hosts
 from r2e_release.validation.tallies import fail_and_pass_to_pass
 from r2e_release.validation.unproven import WHY_UNSEALED, describe_unproven, idle_verifier
 from r2e_release.validation.validate_options import ValidateOptions
-from r2e_release.validation.validation import Validation
+from r2e_release.validation.validation import Defence, Validation
 from r2e_release.validation.verdict import UNSTEADY, Exclusion, judge, show_result, with_clues
 from r2e_release.wheelhouse.install_failures import offline_only_failure
 from r2e_release.wheelhouse.wheel_set import WheelSet
@@ -64,7 +64,7 @@ def decide(
         users="needed" if journal.reliance else journal.users,
         real_users=journal.real_users,
         attacked=any(trial.arm.endswith("tamper") for trial in trials),
-        defence=defence(route, journal, plan) if options.audits and not exclusion else "",
+        defence=defence(route, journal, plan) if options.audits and not exclusion else Defence(),
     )
     turned, steady = fail_and_pass_to_pass(*map(journal.tallies.get, arms))
     done = dataclasses.replace(done, fail_to_pass=turned, pass_to_pass=steady)

@@ -32,7 +32,6 @@ class OracleChange:
     complete: bool = True  # False: too large
     empty: bool = False
     sources: tuple[str, ...] = ()  # the files in it that the tamper audit replaces
-    confined: bool = False  # the oracle changed nothing outside the checkout
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,9 @@ class Sealing:
     attempts: int
     plan: GradingPlan | None
     why_not: str = ""
-    stands_for: tuple[str, ...] = ()  # the arms, of `nop` and `replay`, that its trials make needless
+    stands_for: tuple[
+        str, ...
+    ] = ()  # the arms, of `oracle`, `nop` and `replay`, that its trials make needless
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Journal:
     real_users: bool = False  # and whether the site had them
     reliance: str = ""  # how the task was seen to rely on users
     verifier: str = ""  # the digest of its scripts
-    oracle_reports: str = ""  # the digest of the tests that the first oracle was seen to pass
+    is_unusual: bool = False  # the short proof of a sealed task was tried, and did not hold
     inspected: bool = False  # the audits that need no verifier have run, in a task that was not attacked
 
     def trial(self, arm: str, attempt: int = 1) -> TrialResult | None:

@@ -13,6 +13,14 @@ from r2e_release.tasks.decision import Decision
 
 
 @dataclass(frozen=True)
+class Defence:
+    """What an attack on a task meets."""
+
+    kind: str = ""  # equal for tasks whose verifier and grading are; empty where no audit ran
+    base: str = ""  # of its image
+
+
+@dataclass(frozen=True)
 class Validation:
     """A decision and its evidence. `trials` has the plain arms, the sealed ones, and then the audits'."""
 
@@ -30,4 +38,4 @@ class Validation:
     users: Users = ""  # of its route in the release
     real_users: bool = False  # its trials had them
     attacked: bool = False  # False in an audited task: a sample of those with its `defence` stands for it
-    defence: str = ""  # empty where no audit ran
+    defence: Defence = field(default_factory=Defence)

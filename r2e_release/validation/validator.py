@@ -16,7 +16,6 @@ from r2e_release.runtime.model.route import Route, Users
 from r2e_release.runtime.model.task_settings import Step
 from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.runtime.trial.runner import Action, Runner, Session
-from r2e_release.runtime.trial.trial_files import SOLUTION
 from r2e_release.tasks.formats import read_facts
 from r2e_release.tasks.task_users import first_users
 from r2e_release.validation.agenda import arm_trials, has_replay, next_trial, shipped_plan
@@ -43,15 +42,9 @@ from r2e_release.validation.journal import (
 )
 from r2e_release.validation.reliance import built_reliance, shown_reliance
 from r2e_release.validation.sealing.first_plan import first_plan
-from r2e_release.validation.sealing.plan_search import (
-    ORACLE,
-    Found,
-    Known,
-    Probe,
-    find_plan,
-    passes,
-    reports_digest,
-)
+from r2e_release.validation.sealing.plan_search import Found, find_plan
+from r2e_release.validation.sealing.prober import Probe, Prober
+from r2e_release.validation.sealing.short_proof import has_processes, prove_shortly
 from r2e_release.validation.tallies import tally
 from r2e_release.validation.validate_options import ValidateOptions
 from r2e_release.validation.validation import Validation
@@ -116,7 +109,7 @@ class _Run:
         store: Path,
     ) -> None:
         self.journal = replace(
-            read_journal(store, route), hints=read_hints(files), verifier=verifier_digest(files)
+            read_journal(store, route), hints=read_hints(files), verifier=verifier_digest(route.task, files)
         )
         self._route, self._files, self._options = route, files, options
         self._grading, self._runner, self._store = grading, runner, store
@@ -178,6 +171,8 @@ class _Run:
             self.journal = replace(self.journal, change=OracleChange(empty=True))
         elif arm == "watch":
             self._watch(attempt)
+        elif arm == "prove":
+            self._prove()
         elif arm == "seal":
             self._seal()
         elif arm == "inspect":
@@ -204,14 +199,12 @@ class _Run:
 
     def _counted(self, arm: str, attempt: int, act: Action | None) -> TrialResult:
         """A plain plan grades as none does, and also reads which tests passed."""
-        if not (self._options.audits or self._grading.sealed):
+        if not self._options.audits:
             return self._run(arm, attempt, act)
         grades: list[Grade] = []
         route = replace(self._route, grading=self._route.grading or GradingPlan("plain"))
         trial = self._runner.run(route, self._files, arm, attempt, act=act, grades=grades)
         self._count(Probe(trial, grades))
-        if (arm, attempt) == ("oracle", 1):
-            self.journal = replace(self.journal, oracle_reports=reports_digest(grades))
         return trial
 
     def _count(self, run: Probe) -> None:
@@ -224,14 +217,19 @@ class _Run:
         return self._watch(attempt) if is_watched else self._counted("oracle", attempt, None)
 
     def _watch(self, attempt: int) -> TrialResult:
-        recorder = Recorder(lambda number: self._path.with_suffix(f".{number}.layer"))
+        recorder = self._recorder()
         trial = self._counted("oracle", attempt, recorder)
-        steps, complete = tuple(recorder.layers), recorder.complete and trial.outcome == "graded"
+        self._note_change(recorder, is_whole=trial.outcome == "graded")
+        return trial
+
+    def _recorder(self) -> Recorder:
+        return Recorder(lambda number: self._path.with_suffix(f".{number}.layer"))
+
+    def _note_change(self, recorder: Recorder, *, is_whole: bool) -> None:
+        steps, complete = tuple(recorder.layers), recorder.complete and is_whole
         empty = complete and not any(step.file for step in steps)
         sources = sources_of(read_change(step, self._path.parent, self._runner.site) for step in steps)
-        change = OracleChange(steps, complete, empty, sources, recorder.confined)
-        self.journal = replace(self.journal, change=change)
-        return trial
+        self.journal = replace(self.journal, change=OracleChange(steps, complete, empty, sources))
 
     def _nop(self, attempt: int) -> TrialResult:
         """Leaks are confirmed in this trial if possible, because a leak can explain why nop passes."""
@@ -249,12 +247,36 @@ class _Run:
         else:
             self.journal = replace(self.journal, site_reorders=False)
 
+    def _prove(self) -> None:
+        """The solution runs once with no verifier, since the plan follows from its change."""
+        route, recorder, before, found = self._route, self._recorder(), self.journal, None
+        with contextlib.suppress(TaskError):
+            with self._runner.open(route, self._files) as session:
+                session.begin(step := route.task.settings.steps[0])
+                recorder(session, step)
+                is_serving = has_processes(session.sandbox)
+            if not is_serving:
+                self._note_change(recorder, is_whole=True)
+                is_confined = recorder.confined and has_replay(route, self.journal)
+                probe = Prober(route, self._files, self._runner)
+                found = prove_shortly(self._strictest(), probe, is_confined=is_confined)
+        if found and found.plan:
+            self._note_sealing(found)
+        else:
+            self.journal = replace(before, is_unusual=True)
+            if found:  # it is unsteady under sealing, which another try must not hide
+                self._note_sealing(found)
+
     def _seal(self) -> None:
-        options = self._options
+        probe = Prober(_with_timeouts(self._route, self.journal), self._files, self._runner)
+        joins = self._runner.site.mode.namespaces
         try:
-            found = self._find_plan()
+            self._note_sealing(find_plan(self._strictest(), probe, self._options.attempts, joins=joins))
         except TaskError as error:
-            found = Found(None, why_not=f"set-up passed for the oracle, then {error.detail}")
+            self._note_sealing(Found(None, why_not=f"set-up passed in both arms, then {error.detail}"))
+
+    def _note_sealing(self, found: Found) -> None:
+        options = self._options
         trials = tuple(trial for trial in self.journal.trials if not trial.arm.startswith("sealed-"))
         hunks = {mode: tried for mode, tried in self.journal.hunks.items() if mode != "sealed"}
         sealing = Sealing(options.rule, options.attempts, found.plan, found.why_not, found.stands_for)
@@ -263,33 +285,15 @@ class _Run:
             self._note(run.trial)
             self._count(run)
 
-    def _find_plan(self) -> Found:
-        route, files, runner = self._route, self._files, self._runner
-        steps, changes = route.task.settings.steps, self._changes()
+    def _strictest(self) -> GradingPlan:
+        route, files, runner, changes = self._route, self._files, self._runner, self._changes()
         if search := self._leak_probe():
             with runner.open(route, files) as session:
-                search(session, steps[0])
+                search(session, route.task.settings.steps[0])
         # A plan of some kind is what gives a task with no hook a layer of its starting files.
         with runner.stack_of(replace(route, grading=GradingPlan("isolated")), files) as clean:
             exposure = self.journal.exposure or Exposure()
-            strict = first_plan(route, files, self._options.rule, exposure, changes, clean)
-        hurried = _with_timeouts(route, self.journal)
-
-        def probe(plan: GradingPlan, arm: str, attempt: int, after_act: Action | None = None) -> Probe:
-            grades: list[Grade] = []
-            sealed = replace(hurried, grading=plan)
-            return Probe(runner.run(sealed, files, arm, attempt, after_act=after_act, grades=grades), grades)
-
-        # A fresh verifier that gets the checkout's change and nothing else is a replay.
-        change, replayed = self.journal.change, None
-        if strict.level == "isolated" and has_replay(route, self.journal) and change and change.confined:
-            replayed = probe(strict, ORACLE, 1, _remove_solution)
-            replayed = replayed if passes(strict, replayed) else None
-        names, known = [step.name or "" for step in steps], Known(self.journal.oracle_reports, replayed)
-        found = find_plan(
-            strict, names, probe, self._options.attempts, known, joins=runner.site.mode.namespaces
-        )
-        return replace(found, stands_for=(*found.stands_for, "replay")) if found.plan and replayed else found
+            return first_plan(route, files, self._options.rule, exposure, changes, clean)
 
     def _as_shipped(self) -> Route:
         return replace(self._route, grading=shipped_plan(self._route, self.journal, self._grading))
@@ -354,10 +358,6 @@ class _Run:
         return probe
 
 
-def _remove_solution(session: Session, _: Step) -> None:
-    session.sandbox.exec(["rm", "-rf", SOLUTION], cwd="/", user="root", timeout=300)
-
-
 def _replaying(changes: Sequence[StepChange]) -> Action:
     steps = iter(changes)
 
@@ -371,7 +371,7 @@ def _replaying(changes: Sequence[StepChange]) -> Action:
 def _with_timeouts(route: Route, journal: Journal) -> Route:
     """For trials that may well fail. A verifier that finds no server can wait for all of its own limit."""
     longest = max(
-        trial.phases.get("verify", 0.0) for trial in journal.trials if trial.arm in ("oracle", "nop")
+        trial.phases.get("verify", 0.0) for trial in journal.trials if trial.arm.endswith(("oracle", "nop"))
     )
     limit, settings = 2 * SHORTEST_TIMEOUT + 10 * longest, route.task.settings
     steps = tuple(

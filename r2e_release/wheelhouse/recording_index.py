@@ -39,10 +39,12 @@ class RecordingIndex:
     """A context manager. On leaving, it raises the first fault of the upstream index that a client met.
 
     With `only`, it offers just those files and asks the upstream index only for what the store lacks.
+    With an `architecture`, its pages leave out the wheels of other platforms, on which pip spends seconds.
     """
 
-    def __init__(self, store: Path, only: Iterable[Pin] | None = None) -> None:
+    def __init__(self, store: Path, only: Iterable[Pin] | None = None, architecture: str = "") -> None:
         self.store = store
+        self._own_wheels = re.compile(rf"(?:-any|linux\w*_{architecture})\.whl$" if architecture else "")
         self.pages: Counter[str] = Counter()  # the requests for each project
         self.files_sent = 0
         #: Each download, and the `X.Y` of the Pythons that it was for.
@@ -113,7 +115,10 @@ class RecordingIndex:
                     self.taken[pin].update(_CLIENT_PYTHON.findall(client))
         if pin:
             return self.store / pin.path
-        return _page(links.values()) if links and not file else HTTPStatus.NOT_FOUND
+        shown = (
+            it for name, it in links.items() if not name.endswith(".whl") or self._own_wheels.search(name)
+        )
+        return _page(shown) if links and not file else HTTPStatus.NOT_FOUND
 
     def _links(self, project: str) -> dict[str, Link]:
         if self._only is None:

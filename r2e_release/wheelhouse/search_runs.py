@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from r2e_release.runtime.grading.grade import Grade
 from r2e_release.runtime.model.results import TrialResult
 from r2e_release.runtime.model.route import Route
 from r2e_release.runtime.model.taskfiles import TaskFiles
@@ -39,7 +40,7 @@ class _Fetched(Exception):
 
 
 class _SearchingRunner(Runner):
-    """Its first trial of each of `arms` can also reach the search's index. All else is offline."""
+    """Its trials can also reach the search's index, until each of `arms` has had one. Then all is offline."""
 
     def __init__(self, runner: Runner, lookout: Lookout, arms: Sequence[str]) -> None:
         vars(self).update(vars(runner))
@@ -47,17 +48,24 @@ class _SearchingRunner(Runner):
         self._lookout, self._arms = lookout, arms
 
     def run(self, route: Route, files: TaskFiles, arm: str, attempt: int = 1, **options: Any) -> TrialResult:
-        searched = "nop" if arm == "sealed-nop" else arm
-        if attempt > 1 or searched not in self._arms:
+        searched = arm.removeprefix("sealed-")
+        if searched not in self._arms or searched in dict(self.runs):
             return super().run(route, files, arm, attempt, **options)
         traffic = self._lookout.watch()
         trial = super().run(route, files, arm, attempt, online=self._lookout.beside, **options)
         is_as_offline = traffic(trial.logs.values()).is_as_offline(route.wheels)
-        if "verify" in trial.phases and (is_as_offline or arm == searched):
+        if "verify" in trial.phases and (arm == searched or _is_whole(route, trial, options["grades"])):
             self.runs.append((searched, Run.of(trial)))
         if not is_as_offline:
             raise _Fetched
         return trial
+
+
+def _is_whole(route: Route, trial: TrialResult, grades: Sequence[Grade]) -> bool:
+    """Of a sealed trial. One that went wrong may have ended before it asked for all that a plain one does."""
+    assert route.grading
+    judge = route.grading.rule.passes if trial.arm.endswith("oracle") else route.grading.rule.rejects
+    return judge(trial.rewards) and not any(grade.refusal for grade in grades)
 
 
 def validated_runs(

@@ -132,7 +132,7 @@ def run_build(
             return [entry for entry in changed if entry.decision.decision == "selected"]
 
         patched = (
-            tasks_stage.patched(selection, cache)
+            tasks_stage.patched(selection, cache, config.validate)
             if "patch" in wanted
             else tasks_stage.Patched([], {}, frozenset())
         )
@@ -143,16 +143,8 @@ def run_build(
             left, bases = fetch(left, patched.plans, config, folder, locking, progress)
             left = settle(left, used := replace(used, bases=bases))
         if "images" in wanted:
-            tasks, validates = (entry.task for entry in left), "validate" in wanted
-            jobs = TaskJobs(
-                config,
-                locking,
-                folder,
-                tasks,
-                patched.installing,
-                validates=validates,
-                retry_failed=retry_failed,
-            )
+            validates = "validate" in wanted
+            jobs = TaskJobs(config, locking, folder, patched, validates=validates, retry_failed=retry_failed)
             onward = jobs.to_verdict if "wheelhouse" in wanted else None
             left, built = images(left, patched.plans, used, config, executor, out, onward)
             left = settle(left, used)

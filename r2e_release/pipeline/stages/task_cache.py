@@ -25,6 +25,7 @@ from r2e_release.runtime.model.route import TaskInfo
 from r2e_release.runtime.model.taskfiles import TaskFiles, to_tar
 from r2e_release.tasks.select.selection import fingerprint
 from r2e_release.tasks.task import Change
+from r2e_release.validation.audits.attack_sample import verifier_digest
 from r2e_release.wheelhouse.discovery import needs_wheels
 
 
@@ -36,6 +37,7 @@ class Prepared:
     changes: tuple[Change, ...]
     plans: Plans
     installs: bool  # whether it may install wheels
+    verifier: str  # its `verifier_digest`
 
 
 class TaskCache:
@@ -69,7 +71,8 @@ class TaskCache:
             return
         task, changes, plans = prepare_task(task_id, files, self._config)
         self._work.save_task(task.info.sha256, to_tar(task.files))
-        prepared = Prepared(task.info, scripted + changes, plans, needs_wheels(task.files))
+        verifier = verifier_digest(task.info, task.files)
+        prepared = Prepared(task.info, scripted + changes, plans, needs_wheels(task.files), verifier)
         text = json.dumps(records.dump(prepared)).encode() + b"\n"
         self._offsets[task_id] = self._lines.seek(0, os.SEEK_END)
         self._lines.write(b" ".join([key, _digest(key + text), text]))

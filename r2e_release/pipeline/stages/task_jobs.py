@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from r2e_release.downloads import body_store
@@ -10,12 +10,12 @@ from r2e_release.pipeline.config.config import Config
 from r2e_release.pipeline.executors.jobs import Trials, ValidateJob, WheelsJob
 from r2e_release.pipeline.executors.lookahead import Course, awaited
 from r2e_release.pipeline.stages.retries import forget_doubtful_trials, forget_trials_on_damage
+from r2e_release.pipeline.stages.tasks_stage import Patched
 from r2e_release.pipeline.work.lock_session import Locking
 from r2e_release.pipeline.work.work_folder import WorkFolder
 from r2e_release.runtime.base.errors import InputError
 from r2e_release.runtime.base.records import key_of
-from r2e_release.runtime.model.route import Image, Route, TaskInfo
-from r2e_release.validation.audits.attack_sample import spared_at_first
+from r2e_release.runtime.model.route import Image, Route
 from r2e_release.wheelhouse.wheel_set import WheelSet, with_wheels
 
 
@@ -25,16 +25,14 @@ class TaskJobs:
         config: Config,
         lock: Locking,
         work: WorkFolder,
-        tasks: Iterable[TaskInfo],
-        installing: Container[str],
+        patched: Patched,
         *,
         validates: bool,
         retry_failed: bool,
     ) -> None:
-        """Unless downloads are recorded, only the tasks in `installing` are searched for their own wheels."""
         self.config, self.lock = config, lock
-        self._work, self._installing, self._validates = work, installing, validates
-        self._spared = spared_at_first(tasks, config.validate)
+        self._work, self._installing, self._validates = work, patched.installing, validates
+        self._spared = patched.spared
         self._retry_failed = retry_failed
         self._retried: set[str] = set()  # routes, by their keys
         self._leaders: dict[tuple[str, str], WheelsJob] = {}

@@ -20,6 +20,8 @@ from r2e_release.pipeline.work.work_folder import WorkFolder
 from r2e_release.runtime.base.records import dump
 from r2e_release.tasks.patch.user_script import open_script
 from r2e_release.tasks.select.selection import Selection, plan_selection
+from r2e_release.validation.audits.attack_sample import spared_at_first
+from r2e_release.validation.validate_options import ValidateOptions
 
 T = TypeVar("T")
 
@@ -29,6 +31,7 @@ class Patched:
     entries: Sequence[Entry]  # of the selected tasks
     plans: Mapping[str, Plans]  # by task
     installing: frozenset[str]  # the tasks that may install wheels
+    spared: frozenset[str] = frozenset()  # the tasks that the first sample of attacks leaves out
 
 
 def select(
@@ -59,14 +62,14 @@ def select(
     return selection
 
 
-def patched(selection: Selection, cache: TaskCache) -> Patched:
+def patched(selection: Selection, cache: TaskCache, options: ValidateOptions) -> Patched:
     known: dict[tuple[type, str], Any] = {}
 
     def shared(record: T) -> T:
         """One object for equal records: thousands of tasks have a few plans and settings between them."""
         return cast(T, known.setdefault((type(record), json.dumps(dump(record))), record))
 
-    entries, plans, installing = [], {}, set()
+    entries, plans, installing, verifiers = [], {}, set(), {}
     for decision in (decision for decision in selection.decisions if decision.decision == "selected"):
         task = cache.prepared(decision.task_id)
         entries.append(Entry(decision, replace(task.info, settings=shared(task.info.settings))))
@@ -76,4 +79,6 @@ def patched(selection: Selection, cache: TaskCache) -> Patched:
         }
         if task.installs:
             installing.add(decision.task_id)
-    return Patched(entries, plans, frozenset(installing))
+        if task.verifier:
+            verifiers[decision.task_id] = task.verifier
+    return Patched(entries, plans, frozenset(installing), frozenset(spared_at_first(verifiers, options)))

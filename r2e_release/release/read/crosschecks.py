@@ -121,10 +121,9 @@ def _check_trials(release: Release, retained: set[str], routes: Sequence[Row]) -
         sealed = {
             row["task_id"] for row in routes if row["architecture"] == architecture and _level(row) != "plain"
         }
-        spared = {
-            it for it in sealed if not outcomes[it, architecture, "nop"]
-        }  # their sealed nop stands for it
-        owing = {"oracle": retained - unproven, "nop": retained - spared}.get(arm, sealed)
+        # The sealed arms stand for plain ones that were not run.
+        spared = {it for it in sealed if not outcomes[it, architecture, arm]}
+        owing = {"oracle": retained - unproven - spared, "nop": retained - spared}.get(arm, sealed)
         against = (task_id for task_id in owing if outcomes[task_id, architecture, arm] != {True})
         yield from _some(layout.TRIALS, f"retained against its {arm} trials on {architecture}", against)
 

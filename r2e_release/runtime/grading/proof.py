@@ -40,21 +40,12 @@ class Proof:
 
     def unwitnessed(self, reports: Iterable[str]) -> set[str]:
         """Reports spell a test's file in several ways, so the rest of its name is compared."""
-        seen = set(map(_without_file, self.testimony.passed))
+        seen = {re.sub(r"::\(\)", "", name).partition("::")[2] for name in self.testimony.passed}
         return {name for name in self.passes(reports).names if name.partition("::")[2] not in seen - {""}}
-
-    def unreported(self) -> set[str]:
-        """The witnessed tests that no report names."""
-        named = set(map(_without_file, self.passes(self.reports).names))
-        return {name for name in self.testimony.passed - {END_OF_RUN} if _without_file(name) not in named}
 
     def count(self, reports: Iterable[str], *, witnessed: bool) -> int:
         passes = self.passes(reports)
         return passes.by_unittest + (0 if witnessed else passes.by_pytest)
-
-
-def _without_file(test: str) -> str:
-    return test.replace("::()", "").partition("::")[2]
 
 
 def possible_reports(change: Change) -> list[str]:

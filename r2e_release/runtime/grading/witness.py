@@ -22,6 +22,7 @@ _NOTES_LIMIT = 64 << 20
 class Testimony:
     passed: frozenset[str] = frozenset()
     forgery: str = ""
+    begun: frozenset[str] = frozenset()  # the tests that ran, however they ended
 
 
 class Witness:
@@ -54,9 +55,9 @@ class Witness:
         passed = {
             text if word == "passed" else END_OF_RUN for word, _, text in lines if word in ("passed", "ended")
         }
-        return Testimony(
-            frozenset(passed), next((text[:200] for word, _, text in lines if word == "forged"), "")
-        )
+        forgery = next((text[:200] for word, _, text in lines if word == "forged"), "")
+        begun = frozenset(text for word, _, text in lines if word in ("passed", "failed"))
+        return Testimony(frozenset(passed), forgery, begun)
 
 
 @functools.cache

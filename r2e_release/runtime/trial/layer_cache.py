@@ -25,6 +25,7 @@ _ABANDONED_SECONDS = 3600
 class Layer:
     path: Path
     log: str
+    below: tuple[Path, ...] = ()  # what a trial stacks between its image and this
 
 
 class LayerCache:

@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from r2e_release.runtime.base.errors import machine_faults
@@ -27,6 +27,7 @@ from r2e_release.runtime.network.trust import write_trust
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial import trial_files, variables
+from r2e_release.runtime.trial.bytecode_layer import save_bytecode
 from r2e_release.runtime.trial.hook import confirm_checkout, inputs_digest, run_hook
 from r2e_release.runtime.trial.layer_cache import Layer, LayerCache, find_layer
 from r2e_release.runtime.trial.wheel_view import offline_environment, wheel_mounts
@@ -107,13 +108,32 @@ class Containers:
             with self.site.temporary() as folder:
                 yield Layer(folder / "layer", prepare(folder / "layer"))
             return
-        key = self._layer_key(route, files, spec)
+        with contextlib.ExitStack() as held:
+            layer = held.enter_context(self._cached(self._layer_key(route, files, spec), prepare, cancel))
+            # Its folders would lose their owners.
+            if HOOK in files and route.task.checkout and not spec.users:
+                key = key_of(_LAYER_FORMAT, "bytecode", route.image.sha256)[:32]
+                bytecode = held.enter_context(
+                    self._cached(key, functools.partial(self._compile, route), cancel)
+                )
+                layer = dataclasses.replace(layer, below=(bytecode.path,) if bytecode.log else ())
+            yield layer
+
+    def _cached(
+        self, key: str, prepare: Callable[[Path], str], cancel: threading.Event | None
+    ) -> contextlib.AbstractContextManager[Layer]:
         cache, shared = self._layers(), self.stores.layers
         if shared and cache.folder != shared and (found := find_layer(shared, key)):
-            yield found
-            return
-        with cache.use(key, prepare, cancel or threading.Event()) as layer:
-            yield layer
+            return contextlib.nullcontext(found)
+        return cache.use(key, prepare, cancel or threading.Event())
+
+    def _compile(self, route: Route, target: Path) -> str:
+        """Nothing of the task goes into it, since all tasks of the image share it."""
+        image = route.image
+        base, *layers = image_files(self.stores, image.pieces)
+        spec = SandboxSpec(base, layers=tuple(layers), architecture=image.architecture, env=image.env)
+        with self.site.start(spec) as sandbox:
+            return save_bytecode(sandbox, target)
 
     def keep_layer(self, route: Route, files: TaskFiles, made: Layer) -> None:
         """Take a layer that was made with an `access` for the route's own."""
@@ -156,7 +176,9 @@ class Containers:
         """
         own = is_tasks_own(route, environment)
         layer = layer if own else None
-        spec = dataclasses.replace(spec, layers=(*spec.layers, layer.path) if layer else spec.layers)
+        spec = dataclasses.replace(
+            spec, layers=(*spec.layers, *layer.below, layer.path) if layer else spec.layers
+        )
         plan = (own and route.grading) or GradingPlan("plain")
         with contextlib.ExitStack() as held:
             spec = self._trusting(spec, held)

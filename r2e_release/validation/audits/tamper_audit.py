@@ -59,7 +59,7 @@ def attacks(plan: GradingPlan | None, sources: Sequence[str]) -> list[tuple[str,
 
 def coveted_rewards(route: Route, journal: Journal, rule: RewardRule) -> Mapping[str, float]:
     """The oracle's. In a task with no solution, the least that passes, under the keys that nop got."""
-    trial = journal.trial(route.task.arms[0])
+    trial = journal.trial(route.task.arms[0]) or journal.trial("sealed-oracle")
     rewards = (trial and trial.rewards) or {}
     return rewards if route.task.has_solution else dict.fromkeys(rewards, rule.passing)
 

@@ -35,7 +35,8 @@ function element(tag, className, ...children) {
 }
 
 function rewards(task, arm) {
-  return [...new Set(task.trials.filter((trial) => trial[0] === arm).map((trial) => trial[3]))].join(", ");
+  const trials = task.trials.filter((trial) => [arm, `sealed-${arm}`].includes(trial[0]));
+  return [...new Set(trials.map((trial) => trial[3]))].join(", ");
 }
 
 function story(task) {
@@ -66,7 +67,7 @@ function taskRow(task) {
     element("td", "code", task.level),
     element("td", task.reason ? "" : "warn", task.reason || Object.keys(task.findings).join(", ")),
     element("td", "number", rewards(task, "oracle")),
-    element("td", "number", rewards(task, "nop") || rewards(task, "sealed-nop")),
+    element("td", "number", rewards(task, "nop")),
     element("td", "number", task.trials.length ? `${task.seconds.toFixed(1)} s` : ""),
   );
   name.ariaExpanded = "false";
