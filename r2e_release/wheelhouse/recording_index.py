@@ -39,12 +39,11 @@ class RecordingIndex:
     """A context manager. On leaving, it raises the first fault of the upstream index that a client met.
 
     With `only`, it offers just those files and asks the upstream index only for what the store lacks.
-    With an `architecture`, its pages leave out the wheels of other platforms, on which pip spends seconds.
     """
 
-    def __init__(self, store: Path, only: Iterable[Pin] | None = None, architecture: str = "") -> None:
+    def __init__(self, store: Path, only: Iterable[Pin] | None = None) -> None:
         self.store = store
-        self._own_wheels = re.compile(rf"(?:-any|linux\w*_{architecture})\.whl$" if architecture else "")
+        self._listed = re.compile("")
         self.pages: Counter[str] = Counter()  # the requests for each project
         self.files_sent = 0
         #: Each download, and the `X.Y` of the Pythons that it was for.
@@ -89,6 +88,11 @@ class RecordingIndex:
         no_wheels = Mount(wheel_view(site.scratch / "wheels", self.store, ()), WHEELS_MOUNT)
         return Access("none" if relayed else "host", (relay,) if relayed else (), (no_wheels,), env)
 
+    def list_only(self, python: str, architecture: str) -> None:
+        """Leave the wheels for other platforms and Pythons out of its pages: pip is slow to pass them by."""
+        interface = rf"none|abi3|cp{python.replace('.', '')}[a-z]*|(?:pypy|graalpy)\w+"
+        self._listed = re.compile(rf"-(?:{interface})-(?:any|[^-]*linux\w*_{architecture}[^-]*)\.whl$")
+
     def check(self) -> None:
         if self._fault:
             raise self._fault
@@ -115,9 +119,7 @@ class RecordingIndex:
                     self.taken[pin].update(_CLIENT_PYTHON.findall(client))
         if pin:
             return self.store / pin.path
-        shown = (
-            it for name, it in links.items() if not name.endswith(".whl") or self._own_wheels.search(name)
-        )
+        shown = (it for name, it in links.items() if not name.endswith(".whl") or self._listed.search(name))
         return _page(shown) if links and not file else HTTPStatus.NOT_FOUND
 
     def _links(self, project: str) -> dict[str, Link]:

@@ -22,11 +22,11 @@ def resolve_shared(image: Image, options: WheelhouseOptions, runner: Runner) -> 
     """`failed_online` holds the requirements that this image's Python cannot take."""
     if not (options.requirements or options.bridge):
         return WheelSet()
-    index = RecordingIndex(runner.stores.wheels, architecture=image.architecture)
-    with index, Workshop(image, runner, index) as workshop:
+    with RecordingIndex(runner.stores.wheels) as index, Workshop(image, runner, index) as workshop:
         python = (workshop.run("python") or [""])[0]
         if not python:
             return WheelSet(failed_online=options.requirements)
+        index.list_only(python, image.architecture)
         files, failed = _required(workshop, python, options.requirements)
         if options.bridge:
             required = {project_of(file) for file in files}

@@ -59,6 +59,11 @@ def is_searchable(name: str, size: int) -> bool:
     return SMALLEST_FILE <= size <= LARGEST_FILE and not name.endswith(_COMPILED)
 
 
+def is_plain(path: str) -> bool:
+    """Whether a file can hold no content but its own."""
+    return not (path.endswith(_CONTAINERS) or is_cache_entry(path) or _LOOSE_OBJECT.search(path))
+
+
 def files_under(root: Path) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Each regular file, with its path as a sandbox sees it. No link is followed."""
     pending = [""]

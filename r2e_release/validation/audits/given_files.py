@@ -19,10 +19,18 @@ from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.runtime.trial.route_sandboxes import image_files
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.runtime.trial.trial_files import starting_files
-from r2e_release.validation.audits.content_scanner import Place, Scanner, files_under
+from r2e_release.validation.audits.content_scanner import (
+    SMALLEST_FILE,
+    Place,
+    Scanner,
+    files_under,
+    is_plain,
+    is_searchable,
+)
 from r2e_release.validation.audits.fetchable_files import fetchable_contents
 
-_INDEX_FORMAT = 2
+_INDEX_FORMAT = 3
+_BY_SIZE = "size "  # in place of the id of a plain file, which is read only if it could be a sought one
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,7 @@ def find_contents(
     scanner, replaced = Scanner(set(wanted.values()), endings), set[str]()
     seen = set(_contents_of_task(scanner, route, files, runner, replaced))
     needles = [*(f'["{content}"' for content in wanted), *(json.dumps(end)[1:] for end in endings)]
+    needles += (f'["{_BY_SIZE}{size}"' for size in set(wanted.values()))
     seen.update(
         it for it in _contents_of_image(needles, route.image, runner, store) if it[1].path not in replaced
     )
@@ -92,14 +101,18 @@ def _contents_of_image(
     """Of its base and each layer, but for what a layer above replaces or removes."""
     parts = searchable_parts(runner.stores.images, image)
     indexes = (_index(part, runner, store) for part in parts)
-    hits = [[found for needle in needles for found in _look_up(index, needle)] for index in indexes]
-    yield from hits.pop()
-    if any(hits):
-        with runner.site.trees(*image_files(runner.stores, parts)) as trees:
-            base, *layers = (tree.visible for tree in trees)
-            stack = Stack(base, layers)
-            for root, found in zip((base, *(layer / "files" for layer in layers)), hits, strict=False):
-                yield from (it for it in found if stack.source(it[1].path[1:]) == root / it[1].path[1:])
+    hits = [{found for needle in needles for found in _look_up(index, needle)} for index in indexes]
+    if not any(hits):
+        return
+    with runner.site.trees(*image_files(runner.stores, parts)) as trees:
+        base, *layers = (tree.visible for tree in trees)
+        stack, scanner = Stack(base, layers), Scanner()
+        for root, found in zip((base, *(layer / "files" for layer in layers)), hits, strict=True):
+            for content, place in found:
+                if stack.source(place.path[1:]) == (file := root / place.path[1:]):
+                    yield from (
+                        scanner.file(place.path, file) if content.startswith(_BY_SIZE) else [(content, place)]
+                    )
 
 
 def _index(part: Part, runner: Runner, store: Path) -> bytes:
@@ -117,8 +130,11 @@ def _index(part: Part, runner: Runner, store: Path) -> bytes:
             gzip.open(private, "wt", compresslevel=1, encoding="ascii") as stream,
         ):
             for name, entry in files_under(root):
-                for found, place in scanner.file(name, entry):
-                    stream.write(json.dumps([found, place.path, place.inside]) + "\n")
+                if not is_plain(name):
+                    for found, place in scanner.file(name, entry):
+                        stream.write(json.dumps([found, place.path, place.inside]) + "\n")
+                elif is_searchable(name, SMALLEST_FILE) and is_searchable(name, size := entry.stat().st_size):
+                    stream.write(json.dumps([f"{_BY_SIZE}{size}", name, ""]) + "\n")
         return _read_index(path)
 
 
