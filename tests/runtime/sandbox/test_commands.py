@@ -1,5 +1,8 @@
 import os
 import pty
+import resource
+import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -9,7 +12,8 @@ import pytest
 
 from r2e_release.runtime.base.architecture import ARCHITECTURES, host_architecture
 from r2e_release.runtime.model.sandbox_spec import ExecResult, SandboxSpec
-from r2e_release.runtime.sandbox.keeper.holder import holder_program
+from r2e_release.runtime.sandbox.keeper.emulation import find_emulator
+from r2e_release.runtime.sandbox.keeper.holder import Holder, holder_program
 
 pytestmark = pytest.mark.system
 
@@ -159,3 +163,22 @@ def test_attaching_to_a_terminal_passes_on_ctrl_c(tmp_path, busybox):
         assert terminal.readline().strip() == b"/dev/pts/0"
         terminal.write(b"\x03")
         assert process.wait(120) == 5
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_holder_makes_the_calls_that_it_is_told_to(tmp_path, architecture):
+    program = tmp_path / "holder"
+    program.write_bytes(holder_program(architecture))
+    program.chmod(0o755)
+    command = [program] if architecture == host_architecture() else [find_emulator(architecture), program]
+    ours, theirs = socket.socketpair()
+    with (
+        subprocess.Popen(["sleep", "900"]) as other,
+        subprocess.Popen(command, stdin=theirs, stdout=theirs) as running,
+    ):
+        with ours, theirs:
+            holder = Holder(ours, architecture)
+            holder.call("prlimit", other.pid, resource.RLIMIT_FSIZE, (5, 7))
+            limits = resource.prlimit(other.pid, resource.RLIMIT_FSIZE)
+            holder.call("kill", other.pid, signal.SIGKILL)
+        assert (limits, other.wait(), running.wait()) == ((5, 7), -signal.SIGKILL, 0)

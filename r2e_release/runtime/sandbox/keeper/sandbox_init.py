@@ -1,7 +1,7 @@
 """The sandbox's init: process 1 of the namespaces that it makes inside those of the shared container.
 
-No signal from a task reaches it, so `kill -9 -1` ends only the task's own processes. It reaps orphans,
-and is the warden, whose answers also tell the supervisor that the sandbox lives.
+Once all is mounted it becomes the holder. No signal from a task reaches it, so `kill -9 -1` ends only the
+task's own processes. It reaps orphans, and makes the calls that the warden cannot make from outside.
 """
 
 from __future__ import annotations
@@ -15,13 +15,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from r2e_release.runtime.base.architecture import host_architecture
 from r2e_release.runtime.base.errors import InfrastructureError, ReleaseError
 from r2e_release.runtime.host import id_ranges, linux
 from r2e_release.runtime.host.gauges import kernel_version
 from r2e_release.runtime.model.sandbox_spec import Mount
 from r2e_release.runtime.sandbox.bounds.shares import Shares
+from r2e_release.runtime.sandbox.container import METADATA
 from r2e_release.runtime.sandbox.keeper import sandbox_mounts
+from r2e_release.runtime.sandbox.keeper.holder import Holder
 from r2e_release.runtime.sandbox.keeper.interface import add_interface
+from r2e_release.runtime.sandbox.keeper.shared_container import INIT
 from r2e_release.runtime.sandbox.keeper.warden import RESERVED_PIDS, Warden
 from r2e_release.runtime.sandbox.root.root_plan import HOSTNAME, RootPlan
 from r2e_release.runtime.sandbox.traffic import channel
@@ -36,12 +40,14 @@ _NAMESPACES = {
 }
 #: Before Linux 6.14, the one pid_max is the host's.
 _HAS_OWN_PID_MAX = kernel_version() >= (6, 14)
+_ARCHITECTURE = host_architecture()
 
 
 class Init(NamedTuple):
     pid: int
-    line: socket.socket
+    holder: Holder
     namespaces: dict[str, int]
+    warden: Warden
 
 
 def start(
@@ -53,7 +59,6 @@ def start(
     ours, theirs = socket.socketpair()
 
     def nest() -> None:
-        linux.set_title("init")
         try:
             sources = (plan.root, *(mount.source for mount in mounts))
             trees = [linux.clone_mount(source, recursive=True) for source in sources]
@@ -65,10 +70,13 @@ def start(
     with theirs:
         os.waitpid(linux.fork(nest, [theirs.fileno(), *container.values()]), 0)
     try:
-        answer, namespaces = channel.answer(ours)
+        answer, (proc, shm, *namespaces) = channel.answer(ours)
+        holder = Holder(ours, _ARCHITECTURE)
+        holder.call("prctl", linux.SET_DUMPABLE, 0)
     except ConnectionError as error:
         raise InfrastructureError("the sandbox ended as it started") from error
-    return Init(answer["pid"], ours, dict(zip(names, namespaces)))
+    warden = Warden(plan.shares, holder, proc, shm)
+    return Init(answer["pid"], holder, dict(zip(names, namespaces)), warden)
 
 
 def _leave_container(container: Mapping[str, int], plan: RootPlan, flags: int) -> None:
@@ -94,6 +102,7 @@ def _be_init(
     try:
         pid = int(os.readlink("/proc/self"))  # this /proc is still the container's
         namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in names]
+        programs = os.open(METADATA, os.O_PATH)
         socket.sethostname(HOSTNAME)
         _set_kernel_limits(plan.shares)
         if plan.network == "none":
@@ -101,18 +110,15 @@ def _be_init(
         sandbox_mounts.enter_root(plan, trees[0])
         sandbox_mounts.attach(mounts, trees[1:])
         sandbox_mounts.seal(plan, masks)
+        watched = [os.open(folder, os.O_PATH) for folder in ("/proc", "/dev/shm")]
     except OSError as error:
         channel.send(supervisor, {"fault": f"cannot finish the sandbox's mounts: {error}"})
         return
-    linux.prctl(linux.SET_DUMPABLE, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    channel.send(supervisor, {"pid": pid}, namespaces)
-    for file in (*namespaces, *trees):
-        os.close(file)
-    warden = Warden(plan.shares)
-    with contextlib.suppress(ConnectionError):
-        while True:
-            channel.send(supervisor, warden.look(channel.receive(supervisor)[0]))
+    channel.send(supervisor, {"pid": pid}, [*watched, *namespaces])
+    for stream in (0, 1):
+        os.dup2(supervisor.fileno(), stream)
+    os.execve(f"/proc/self/fd/{programs}/{INIT}", [INIT], {})
 
 
 def _set_kernel_limits(shares: Shares) -> None:

@@ -23,6 +23,8 @@ from r2e_release.runtime.sandbox.keeper.holder import READY, holder_program
 
 #: Where a sandbox puts its root, in its own copy of the container's mounts.
 ENTRANCE = "/sandbox"
+#: The holder's name as a sandbox's process 1.
+INIT = "init"
 _START_DEADLINE = 300
 _CREDENTIALS = struct.Struct("3i")
 
@@ -41,6 +43,7 @@ def furnish(home: Path) -> None:
     holder = Path(f"{home}/container{METADATA}/hold")
     holder.write_bytes(holder_program(host_architecture()))
     holder.chmod(0o755)
+    holder.with_name(INIT).symlink_to(holder.name)
     (home / "apptainer.conf").write_bytes(Path(__file__).with_name("apptainer.conf").read_bytes())
 
 

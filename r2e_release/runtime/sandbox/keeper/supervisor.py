@@ -53,7 +53,7 @@ def supervise(
 
 
 class Supervisor:
-    _init: socket.socket
+    _init: sandbox_init.Init
     _tracker: Tracker
 
     def __init__(self, plan: RootPlan, cgroup: str | None) -> None:
@@ -83,8 +83,8 @@ class Supervisor:
         self._make_root()
         self._cpus, _ = cpus.take_cpus(self._plan.folder.parent.parent, self._plan.cpus)  # until this ends
         mounts, masks = root_plan.make_mounts(self._plan, self._stubs), cpus.cpu_files(self._cpus)
-        init = sandbox_init.start(container, self._plan, mounts, masks)
-        self._init_pid, self._init, self._namespaces = init
+        self._init = sandbox_init.start(container, self._plan, mounts, masks)
+        self._init_pid, self._namespaces = self._init.pid, self._init.namespaces
         channel.send(caller, {"served": served if self._server else ""})
 
     def _make_root(self) -> None:
@@ -106,7 +106,7 @@ class Supervisor:
         """Until the caller says stop. `ConnectionError` once it or the sandbox has gone."""
         events = self._events
         events.register(caller, select.EPOLLIN)
-        events.register(self._init, select.EPOLLIN)
+        events.register(self._init.holder.line, select.EPOLLIN)
         events.register(bell, select.EPOLLIN | select.EPOLLET)
         pause = _CLOSE_SECONDS
         while True:
@@ -166,13 +166,12 @@ class Supervisor:
         disk = self._quota.state(self._removed)
         full, counted = disk in ("full", "growing"), isinstance(self._quota, DiskQuota)
         told = "growing" if full and reserve else disk if counted else ""
-        channel.send(self._init, {"room": room, "disk": told})
-        found, _ = channel.receive(self._init)
-        self._removed = found["removed"]
-        self._close = found["close"] or (
+        found = self._init.warden.look(told, room=room)
+        self._removed = found.removed
+        self._close = found.close or (
             counted and (disk != "roomy" or self._removed > self._plan.shares.scratch / 8)
         )
-        self._used_up.update(found["used_up"], ["scratch"] if full else [])
+        self._used_up.update(found.used_up, ["scratch"] if full else [])
         if reserve:
             self._quota.add_reserve()
         return full and counted and not reserve

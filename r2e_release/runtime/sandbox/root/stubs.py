@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from r2e_release.runtime.base.links import resolve_inside
+from r2e_release.runtime.base.links import follow, link_on_disk, resolve_inside
 from r2e_release.runtime.layers.changes import OPAQUE
 
 
@@ -18,16 +20,16 @@ class Stubs:
 
     def add(self, target: str, *, folder: bool = True) -> str:
         """See that `target` exists, and return its path in the sandbox with links resolved."""
-        place = resolve_inside(self._root, target)
-        for path in [*reversed(place.parents), place]:
-            if self._root in path.parents and not os.path.lexists(path):
-                with _same_times(path.parent):
-                    if folder or path != place:
-                        path.mkdir()
+        place = follow(target, functools.partial(link_on_disk, self._root))
+        for name in itertools.accumulate(place.split("/"), os.path.join):
+            if not os.path.lexists(path := f"{self._root}/{name}"):
+                with _same_times(os.path.dirname(path)):
+                    if folder or name != place:
+                        os.mkdir(path)
                     else:
-                        path.touch()
-                self._made.append(str(path.relative_to(self._root)))
-        return os.path.normpath("/" + str(place.relative_to(self._root)))
+                        os.close(os.open(path, os.O_CREAT, 0o666))
+                self._made.append(name)
+        return f"/{place}"
 
     def remove(self, upper: Path | None = None) -> None:
         """Once nothing runs there; of an overlay, from its `upper`. A folder that holds something stays."""
@@ -47,7 +49,7 @@ class Stubs:
 
 
 @contextlib.contextmanager
-def _same_times(folder: Path) -> Iterator[None]:
-    before = folder.stat()
+def _same_times(folder: Path | str) -> Iterator[None]:
+    before = os.stat(folder)
     yield
     os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
