@@ -46,19 +46,24 @@ def key_of(*values: Any) -> str:
 def _dump(value: Any, fields_of: Callable[[Any], Mapping[str, Any]]) -> Any:
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if dataclasses.is_dataclass(value):
-        value = fields_of(value)
-    if isinstance(value, Mapping):
-        return {key: _dump(item, fields_of) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_dump(item, fields_of) for item in value]
+    if _field_names(value.__class__) is not None:
+        value = fields_of(value)
+    if isinstance(value, (dict, Mapping)):
+        return {key: _dump(item, fields_of) for key, item in value.items()}
     if isinstance(value, Path):
         return str(value)
     raise TypeError(f"cannot store a {type(value).__name__}")
 
 
 def _all_fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: getattr(record, name) for name in _field_names(record.__class__) or ()}
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    return tuple(it.name for it in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else None
 
 
 def _keyed_fields(record: Any) -> dict[str, Any]:

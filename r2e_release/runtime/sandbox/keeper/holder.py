@@ -57,13 +57,16 @@ class Holder:
 
     def __init__(self, line: socket.socket, architecture: str) -> None:
         self.line, self._calls = line, _CALLS[architecture]
-        self._wait()
+        self._owed = 1  # bytes that it has yet to send
+
+    def order(self, name: str, first: int, second: int, words: tuple[int, int] = (0, 0)) -> None:
+        self.line.sendall(_ORDER.pack(self._calls[name], first, second, *words), socket.MSG_NOSIGNAL)
+        self._owed += 1
 
     def call(self, name: str, first: int, second: int, words: tuple[int, int] = (0, 0)) -> None:
-        """Have it make a system call, whose result nobody learns."""
-        self.line.sendall(_ORDER.pack(self._calls[name], first, second, *words), socket.MSG_NOSIGNAL)
-        self._wait()
-
-    def _wait(self) -> None:
-        if not self.line.recv(1):
-            raise ConnectionResetError("the sandbox's init has gone")
+        """Returns once it has made this system call and all earlier ones. Nobody learns their results."""
+        self.order(name, first, second, words)
+        while self._owed:
+            if not (sent := self.line.recv(self._owed)):
+                raise ConnectionResetError("the sandbox's init has gone")
+            self._owed -= len(sent)

@@ -1,6 +1,6 @@
 """The nursery: a process in the shared container's PID namespace, which forks each sandbox's supervisor.
 
-It and the container end together, and the next start makes both anew.
+It keeps one ready for the next start. It and the container end together, and the next start makes both anew.
 """
 
 from __future__ import annotations
@@ -21,11 +21,13 @@ from r2e_release.runtime.base.records import load
 from r2e_release.runtime.host import linux
 from r2e_release.runtime.host.cpus import cpuinfo
 from r2e_release.runtime.sandbox.keeper import worker
+from r2e_release.runtime.sandbox.keeper.sandbox_init import Kind
 from r2e_release.runtime.sandbox.keeper.shared_container import start_container
 from r2e_release.runtime.sandbox.keeper.supervisor import supervise
 from r2e_release.runtime.sandbox.root.root_plan import RootPlan
 from r2e_release.runtime.sandbox.traffic import channel
 
+_START_MILLISECONDS = 10  # a spare that is made sooner slows the start that is under way
 _ENDED = "the container that holds the sandboxes ended as it started"
 
 
@@ -88,26 +90,51 @@ def _serve(keeper: socket.socket, container: Mapping[str, int], bell: int) -> No
     linux.set_title("r2e-nursery")
     linux.prctl(linux.SET_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with contextlib.suppress(ConnectionError):
+    spares = _Spares(container, bell)
+    with contextlib.suppress(ConnectionError), contextlib.closing(spares):
         while True:
-            request, (file,) = channel.receive(keeper)
-            with socket.socket(fileno=file) as caller:
-                channel.send(keeper, _fork_supervisor(caller, request, container, bell))
+            request, (caller,) = channel.receive(keeper)
+            plan = load(RootPlan, request["plan"])
+            try:
+                spares.hand_over(request, caller, plan)
+            except OSError as error:
+                channel.send(keeper, channel.fault(error))
+                continue
+            finally:
+                os.close(caller)
+            channel.send(keeper, {})
+            if not channel.ready([keeper.fileno()], _START_MILLISECONDS):
+                with contextlib.suppress(OSError):
+                    spares.fork(plan)
     with contextlib.suppress(ChildProcessError):
         os.wait()  # for all of them, since their signal is ignored
 
 
-def _fork_supervisor(
-    caller: socket.socket, request: channel.Message, container: Mapping[str, int], bell: int
-) -> channel.Message:
-    """What is cached is worked out before the fork, and so only once."""
-    plan = load(RootPlan, request["plan"])
-    try:
+class _Spares:
+    """At most one supervisor that has no sandbox yet."""
+
+    def __init__(self, container: Mapping[str, int], bell: int) -> None:
+        self._container, self._bell = container, bell
+        self._line: socket.socket | None = None
+
+    def fork(self, like: RootPlan) -> socket.socket:
+        """What is cached is worked out before the fork, and so only once."""
+        self.close()
         cpuinfo()
-        worker.filter_of(plan, watched=True)
+        worker.filter_of(like, watched=True)
         gc.freeze()  # forks then copy fewer pages
-        work = functools.partial(supervise, caller, plan, request["cgroup"], container, bell)
-        linux.fork(work, [caller.fileno(), bell, *container.values()])
-    except OSError as error:
-        return channel.fault(error)
-    return {}
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            work = functools.partial(supervise, theirs, self._container, self._bell, Kind.of(like))
+            linux.fork(work, [theirs.fileno(), self._bell, *self._container.values()])
+        return self._line
+
+    def hand_over(self, request: channel.Message, caller: int, plan: RootPlan) -> None:
+        is_alive = self._line and not channel.ready([self._line.fileno()], 0)
+        channel.send(self._line if self._line and is_alive else self.fork(plan), request, [caller])
+        self.close()
+
+    def close(self) -> None:
+        if self._line:
+            self._line.close()
+        self._line = None

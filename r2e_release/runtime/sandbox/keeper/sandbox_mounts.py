@@ -10,9 +10,7 @@ from pathlib import Path
 from r2e_release.runtime.base.links import resolve_inside
 from r2e_release.runtime.host import linux
 from r2e_release.runtime.host.scratch import mount_table
-from r2e_release.runtime.model.sandbox_spec import Mount
 from r2e_release.runtime.sandbox.keeper.shared_container import ENTRANCE
-from r2e_release.runtime.sandbox.root.root_plan import RootPlan
 
 _INERT = linux.NO_SUID | linux.NO_DEVICES
 _SAFE = _INERT | linux.NO_EXEC
@@ -29,10 +27,10 @@ _LINKS = {
 }
 
 
-def enter_root(plan: RootPlan, root: int) -> None:
+def enter_root(root: int, *, real_users: bool) -> None:
     """Make the tree `root` this process's root, with /proc, /sys and /dev. No other mount is left."""
     linux.attach_mount(root, ENTRANCE)
-    if plan.users == "real":
+    if real_users:
         linux.mount("", ENTRANCE, flags=linux.REMOUNT | linux.BIND | linux.NO_DEVICES)
     else:
         linux.restrict(ENTRANCE, _INERT)
@@ -77,20 +75,19 @@ def _mount_devices(place: str) -> None:
         linux.mount("mqueue", "mqueue", "mqueue", _INERT)
 
 
-def attach(mounts: Sequence[Mount], trees: Sequence[int]) -> None:
-    """A mount point is made here only if it lies in another mount, as in /dev."""
-    for mount, tree in zip(mounts, trees):
-        if not os.path.exists(mount.target):
-            os.makedirs(os.path.dirname(mount.target), exist_ok=True)
-            os.mkdir(mount.target) if os.path.isdir(tree) else os.mknod(mount.target)
-        linux.attach_mount(tree, mount.target)
-        inert = linux.NO_SUID if mount.target.startswith("/dev/") else _INERT
-        linux.restrict(mount.target, inert if mount.writable else inert | linux.READ_ONLY)
+def attach(mounts: Sequence[tuple[str, bool]], trees: Sequence[int]) -> None:
+    """`mounts` are targets, and whether each is writable. One is made only if it lies in another mount."""
+    for (target, writable), tree in zip(mounts, trees):
+        if not os.path.exists(target):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.mkdir(target) if os.path.isdir(tree) else os.mknod(target)
+        linux.attach_mount(tree, target)
+        inert = linux.NO_SUID if target.startswith("/dev/") else _INERT
+        linux.restrict(target, inert if writable else inert | linux.READ_ONLY)
     linux.mount("", "/", flags=linux.RECURSIVE | linux.PRIVATE)  # what the host mounts later stays out
 
 
-def seal(plan: RootPlan, masks: Mapping[str, bytes]) -> None:
-    """`masks` stand in for files of /proc and /sys."""
+def seal(memory: int, masks: Mapping[str, str]) -> None:
     for name in _READ_ONLY:
         with contextlib.suppress(FileNotFoundError):
             linux.bind_read_only(f"/proc/{name}")
@@ -98,15 +95,15 @@ def seal(plan: RootPlan, masks: Mapping[str, bytes]) -> None:
         with contextlib.suppress(FileNotFoundError):
             linux.mount("/dev/null", f"/proc/{name}", flags=linux.BIND)
     _mask(masks)
-    options = f"mode=1777,size={plan.shares.memory // 2},nr_inodes={plan.shares.memory // 8192}"
+    options = f"mode=1777,size={memory // 2},nr_inodes={memory // 8192}"
     linux.mount("shm", "/dev/shm", "tmpfs", _INERT, options)
 
 
-def _mask(masks: Mapping[str, bytes]) -> None:
+def _mask(masks: Mapping[str, str]) -> None:
     if masks:
         linux.mount("masks", "/dev/shm", "tmpfs", _SAFE)
         for number, (path, data) in enumerate(masks.items()):
-            Path(f"/dev/shm/{number}").write_bytes(data)
+            Path(f"/dev/shm/{number}").write_bytes(data.encode("latin-1"))
             with contextlib.suppress(FileNotFoundError):
                 linux.mount(f"/dev/shm/{number}", path, flags=linux.BIND)
                 linux.make_read_only(path)

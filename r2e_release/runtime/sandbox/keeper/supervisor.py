@@ -19,11 +19,13 @@ from r2e_release.runtime.host import cpus, linux
 from r2e_release.runtime.host.gauges import is_real_root
 from r2e_release.runtime.host.scratch import remove_tree
 from r2e_release.runtime.model.downloads import Door
-from r2e_release.runtime.sandbox.keeper import doors, neighbours, sandbox_init, worker
+from r2e_release.runtime.sandbox.keeper import doors, neighbours, worker
 from r2e_release.runtime.sandbox.keeper.mounted_folders import mount_tmpfs, take_back
 from r2e_release.runtime.sandbox.keeper.observer import Observer
 from r2e_release.runtime.sandbox.keeper.overlays import mount_overlay
 from r2e_release.runtime.sandbox.keeper.quota import DiskQuota, MemoryQuota, Quota
+from r2e_release.runtime.sandbox.keeper.sandbox_init import Init, Kind
+from r2e_release.runtime.sandbox.keeper.warden import Warden
 from r2e_release.runtime.sandbox.root import root_plan
 from r2e_release.runtime.sandbox.root.finishing import finish_root, pass_owners_up
 from r2e_release.runtime.sandbox.root.root_plan import RootPlan
@@ -34,10 +36,23 @@ from r2e_release.runtime.sandbox.traffic import channel
 _CLOSE_SECONDS = 0.1  # between looks at a sandbox that is close to using up a share
 
 
-def supervise(
-    caller: socket.socket, plan: RootPlan, cgroup: str | None, container: Mapping[str, int], bell: int
-) -> None:
-    supervisor = Supervisor(plan, cgroup)
+def supervise(nursery: socket.socket, container: Mapping[str, int], bell: int, likely: Kind) -> None:
+    """It is forked ahead of its sandbox, and makes namespaces of the `likely` kind while it waits."""
+    linux.set_title("r2e-supervisor")
+    linux.prctl(linux.SET_SUBREAPER, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    init = None
+    with contextlib.suppress(OSError, ReleaseError):  # the start will try again, and say why
+        init = Init(container, likely)
+    try:
+        with nursery:
+            request, (file,) = channel.receive(nursery)
+    except ConnectionError:
+        return
+    caller, supervisor = (
+        socket.socket(fileno=file),
+        Supervisor(load(RootPlan, request["plan"]), request["cgroup"], init),
+    )
     last: channel.Message = {}
     try:
         supervisor.start(container, caller)
@@ -53,14 +68,14 @@ def supervise(
 
 
 class Supervisor:
-    _init: sandbox_init.Init
+    _warden: Warden
     _tracker: Tracker
 
-    def __init__(self, plan: RootPlan, cgroup: str | None) -> None:
+    def __init__(self, plan: RootPlan, cgroup: str | None, init: Init | None) -> None:
         self._plan = plan
         self._cgroup = cgroup
         self._stubs = Stubs(plan.root)
-        self._init_pid = 0
+        self._init = init
         self._namespaces: dict[str, int] = {}
         self._workers: set[int] = set()
         self._server: subprocess.Popen[bytes] | None = None  # of a root on fuse-overlayfs
@@ -74,17 +89,19 @@ class Supervisor:
         self._listeners: set[int] = set()
 
     def start(self, container: Mapping[str, int], caller: socket.socket) -> None:
-        linux.set_title("r2e-supervisor")
-        linux.prctl(linux.SET_SUBREAPER, 1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if self._init and not self._init.fits(self._plan):
+            unfit, self._init = self._init, None
+            unfit.discard()
+        init = self._init = self._init or Init(container, Kind.of(self._plan))
+        self._namespaces = init.namespaces
         linux.unshare(linux.NEW_MOUNTS)
         served = f"/proc/{os.readlink('/proc/self')}/root{self._plan.root}"
         linux.mount("proc", "/proc", "proc")  # for the pids of the container, in which this process is
         self._make_root()
         self._cpus, _ = cpus.take_cpus(self._plan.folder.parent.parent, self._plan.cpus)  # until this ends
         mounts, masks = root_plan.make_mounts(self._plan, self._stubs), cpus.cpu_files(self._cpus)
-        self._init = sandbox_init.start(container, self._plan, mounts, masks)
-        self._init_pid, self._namespaces = self._init.pid, self._init.namespaces
+        self._warden = init.start(self._plan, mounts, masks)
+        self._events.register(init.line, select.EPOLLRDHUP)
         channel.send(caller, {"served": served if self._server else ""})
 
     def _make_root(self) -> None:
@@ -106,7 +123,6 @@ class Supervisor:
         """Until the caller says stop. `ConnectionError` once it or the sandbox has gone."""
         events = self._events
         events.register(caller, select.EPOLLIN)
-        events.register(self._init.holder.line, select.EPOLLIN)
         events.register(bell, select.EPOLLIN | select.EPOLLET)
         pause = _CLOSE_SECONDS
         while True:
@@ -166,7 +182,7 @@ class Supervisor:
         disk = self._quota.state(self._removed)
         full, counted = disk in ("full", "growing"), isinstance(self._quota, DiskQuota)
         told = "growing" if full and reserve else disk if counted else ""
-        found = self._init.warden.look(told, room=room)
+        found = self._warden.look(told, room=room)
         self._removed = found.removed
         self._close = found.close or (
             counted and (disk != "roomy" or self._removed > self._plan.shares.scratch / 8)
@@ -191,9 +207,9 @@ class Supervisor:
 
     def _end_processes(self) -> None:
         """The end of the init takes all of the task's processes with it."""
-        if self._init_pid:
-            os.kill(self._init_pid, signal.SIGKILL)
-        self._init_pid = 0
+        if self._init:
+            os.kill(self._init.pid, signal.SIGKILL)
+        self._init = None
         if self._server:
             self._server.kill()
             self._server.wait()
