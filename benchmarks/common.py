@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import statistics
 import subprocess
@@ -40,6 +41,18 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def busy_seconds() -> float:
+    """The CPU time of the whole machine so far, which also counts detached processes."""
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = busy_seconds()
+    work()
+    return busy_seconds() - start
 
 
 def medians(*works: Callable[[], object], repeat: int = 5) -> list[float]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.common import IMPORTS, Ratio, medians
+from benchmarks.common import IMPORTS, Ratio, busy_seconds, medians
 from devkit.builds import Project, make_project
 from devkit.tasks import plain_task
 from r2e_release.runtime.materialize.materializer import materialize
@@ -56,14 +55,9 @@ def _project(folder: Path, count: int, layout: str) -> Project:
 
 def _build(project: Project) -> tuple[float, int]:
     """The CPU seconds of the whole machine, which also counts detached processes, and the release's bytes."""
-    before = _busy_seconds()
+    before = busy_seconds()
     project.build()
-    return _busy_seconds() - before, sum(it.stat().st_size for it in project.out.rglob("*") if it.is_file())
-
-
-def _busy_seconds() -> float:
-    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
-    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
+    return busy_seconds() - before, sum(it.stat().st_size for it in project.out.rglob("*") if it.is_file())
 
 
 def _trials(layered: Project, flat: Project, folder: Path) -> Iterator[Ratio]:

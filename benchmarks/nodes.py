@@ -14,6 +14,7 @@ from devkit.images import base_image, busybox_root, pack_sif
 from r2e_release.runtime.base.sizes import MIB
 from r2e_release.runtime.host.gauges import read_counters
 from r2e_release.runtime.model.sandbox_spec import SandboxSpec
+from r2e_release.runtime.model.taskfiles import TaskFile
 from r2e_release.runtime.sandbox.site import Site
 
 BLOCKED, SECONDS = 100, 60
@@ -22,24 +23,30 @@ WRITTEN_MIB = 32
 
 
 def measure(folder: Path) -> Iterator[Ratio]:
-    yield _blocked(folder)
+    yield from _blocked(folder)
     yield from _diskless(folder)
 
 
-def _blocked(folder: Path) -> Ratio:
+def _blocked(folder: Path) -> Iterator[Ratio]:
     store, image = base_image("busybox")
     with ThreadPoolExecutor(BLOCKED) as pool, Site.open(folder) as site:
+        site.start(SandboxSpec(store / image.file)).stop()
+        empty = _mebibytes()
         for _ in range(BLOCKED):
-            pool.submit(site.start(SandboxSpec(store / image.file)).exec, "sleep 9000", timeout=9000)
+            sandbox = site.start(SandboxSpec(store / image.file))
+            sandbox.put({"task": TaskFile(b"sleep 9000")}, "/")
+            pool.submit(sandbox.exec, "exec sh /task", timeout=9000)
         time.sleep(5)
+        each = (_mebibytes() - empty) / BLOCKED
         before = _cpu_seconds()
         time.sleep(SECONDS)
         used = _cpu_seconds() - before
-    return Ratio(f"CPU of all our processes, with {BLOCKED} blocked trials", used, SECONDS, "one core", 0.02)
+    yield Ratio(f"CPU of all our processes, with {BLOCKED} blocked trials", used, SECONDS, "one core", 0.02)
+    yield Ratio("Their memory, for each live sandbox with a command running", each, 6, "the limit", 1, "MiB")
 
 
-def _cpu_seconds() -> float:
-    """Of this process and all under it, but for the thread that asks, from the scheduler's own count."""
+def _family() -> list[int]:
+    """This process and all under it."""
     parents = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         try:
@@ -49,7 +56,17 @@ def _cpu_seconds() -> float:
     family = [os.getpid()]
     for pid in family:
         family += [child for child, parent in parents.items() if parent == pid]
-    files = (file for pid in family for file in Path(f"/proc/{pid}").glob("task/*/schedstat"))
+    return family
+
+
+def _mebibytes() -> float:
+    """A page that several processes share counts once."""
+    return sum(read_counters(f"/proc/{pid}/smaps_rollup").get("Pss", 0) for pid in _family()) / MIB
+
+
+def _cpu_seconds() -> float:
+    """But for the thread that asks, from the scheduler's own count."""
+    files = (file for pid in _family() for file in Path(f"/proc/{pid}").glob("task/*/schedstat"))
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9 - time.thread_time()
 
 

@@ -61,7 +61,7 @@ def _trivial_trial(site: Site, sif: Path) -> Ratio:
         repeat=15,
     )
     return Ratio(
-        "Sandbox alone: start, six small calls, stop", ours, stock, "one stock `apptainer exec`", 0.75
+        "Sandbox alone: start, six small calls, stop", ours, stock, "one stock `apptainer exec`", 0.25
     )
 
 

@@ -1,11 +1,19 @@
-"""`python -m devkit.demo FOLDER debian|registry` writes the demo's source and prints its config's path."""
+"""`python -m devkit.demo OUT debian|registry` writes the demo's source beside OUT, and builds it there."""
 
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
 from devkit.bases import debian_base
 from devkit.demo_source import write_demo_source
+from devkit.web_server import web_server
 
 if __name__ == "__main__":
-    folder, origin = sys.argv[1:]
-    print(write_demo_source(Path(folder), debian_base() if origin == "debian" else None))
+    out, origin = sys.argv[1:]
+    folder = Path(f"{out}.source")
+    with web_server(folder / "web") as web:
+        config = write_demo_source(folder, debian_base() if origin == "debian" else None, web)
+        command = ["r2e-release", "build", str(config), "--out", out]
+        print(f"==> {shlex.join(command)}", file=sys.stderr)
+        sys.exit(subprocess.call(command))

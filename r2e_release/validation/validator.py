@@ -115,7 +115,7 @@ class _Run:
         self._grading, self._runner, self._store = grading, runner, store
         self._path = journal_path(store, route)
         self._route = replace(route, users=self.journal.users)
-        if not self.journal.trials:
+        if not (self.journal.trials or self.journal.is_unusual):
             self._begin(
                 self.journal.users or first_users(route), self.journal.reliance or built_reliance(route)
             )

@@ -129,7 +129,7 @@ class _Search:
 
         for number in range(_ROUNDS):
             before = count()
-            runs = list(self._run_arms(None if number else sequel))
+            runs = list(self._run_arms(rule, None if number else sequel))
             has_passed = any(rule.passes(run.rewards) for run in runs)
             if not self._users and any(Sightings.in_log(run.log).relied for run in runs):
                 self._users, self._hook = "needed", None  # it may get further with them
@@ -145,7 +145,7 @@ class _Search:
             self._keep_layer(with_wheels(self._route, found, sequel.shared))
         return found
 
-    def _run_arms(self, sequel: Sequel | None) -> Iterator[Run]:
+    def _run_arms(self, rule: RewardRule, sequel: Sequel | None) -> Iterator[Run]:
         """The hook runs once for both arms."""
         route, files, access = (
             dataclasses.replace(self._route, users=self._users),
@@ -165,10 +165,10 @@ class _Search:
             return
         self._hook = (layer, traffic([layer.log])) if layer else None
         done = []
-        if sequel and sequel.validate and access.network == "none":
+        if sequel and sequel.validate:
             offline = with_wheels(self._route, self._found(()), sequel.shared)
             self._keep_layer(offline)
-            done = list(validated_runs(offline, self._runner, self._lookout, arms, sequel))
+            done = validated_runs(offline, self._runner, self._lookout, arms, rule, sequel)
             yield from (run for _, run in done)
             yield Run(None, False, layer.log if layer else "")
         for arm in (it for it in arms if it not in dict(done)):

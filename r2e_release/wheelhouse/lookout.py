@@ -28,9 +28,12 @@ class Traffic:
 
     got_something: bool
     lacked: frozenset[str] = frozenset()  # the projects that it could not install
+    was_cut_off: bool = False  # it lacked one for which the index was never asked
 
     def is_as_offline(self, wheels: Iterable[str]) -> bool:
-        return not self.got_something and self.lacked.isdisjoint(map(project_of, wheels))
+        return not (self.got_something or self.was_cut_off) and self.lacked.isdisjoint(
+            map(project_of, wheels)
+        )
 
 
 class Lookout:
@@ -44,10 +47,10 @@ class Lookout:
         env = {**bare.env, "PIP_LOG": _PIP_LOG}
         #: In place of the wheelhouse.
         self.access = replace(bare, env=env, mounts=(*bare.mounts, log), web=recorder)
+        env = {name: value for name, value in env.items() if name.lower() != "no_proxy"}  # tests may read it
+        env["PIP_FIND_LINKS"] = f"{WHEELS_MOUNT}/simple"
         #: Beside the wheelhouse, which pip then does not use.
-        self.beside = replace(
-            self.access, env={**env, "PIP_FIND_LINKS": f"{WHEELS_MOUNT}/simple"}, mounts=(log,)
-        )
+        self.beside = replace(self.access, env=env, mounts=(log,))
 
     def pip_lines(self, start: int = 0) -> Iterator[str]:
         with self._log.open(errors="replace") as stream:
@@ -63,12 +66,15 @@ class Lookout:
         start, pages, taken = self._log.stat().st_size, Counter(self._index.pages), self._taken()
 
         def traffic(logs: Iterable[str]) -> Traffic:
-            if self.access.network != "none" or self._taken() != taken:
-                return Traffic(got_something=True)
+            self._index.check()
             failed = failed_installs(itertools.chain(self.pip_lines(start), logs))
-            lacked = frozenset(map(required_project, failed))
+            lacked, asked = (
+                frozenset(map(required_project, failed)),
+                (Counter(self._index.pages) - pages).keys(),
+            )
             had = {normal_name(it) for line in self.pip_lines(start) for it in _SATISFIED.findall(line)}
-            return Traffic(bool((Counter(self._index.pages) - pages).keys() - lacked - had), lacked)
+            got = self.access.network != "none" or self._taken() != taken or asked - lacked - had
+            return Traffic(bool(got), lacked, was_cut_off=not lacked <= asked)
 
         return traffic
 

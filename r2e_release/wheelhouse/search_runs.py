@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from r2e_release.runtime.grading.grade import Grade
-from r2e_release.runtime.model.results import TrialResult
+from r2e_release.runtime.model.results import RewardRule, TrialResult
 from r2e_release.runtime.model.route import Route
 from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.runtime.trial.runner import Runner
@@ -35,45 +35,50 @@ class Sequel:
     validate: Callable[[Route, Runner], object] | None = None
 
 
-class _Fetched(Exception):
+class _NoTrial(Exception):
     """Validation ends here, and does not learn of this trial."""
 
 
 class _SearchingRunner(Runner):
     """Its trials can also reach the search's index, until each of `arms` has had one. Then all is offline."""
 
-    def __init__(self, runner: Runner, lookout: Lookout, arms: Sequence[str]) -> None:
+    def __init__(self, runner: Runner, lookout: Lookout, arms: Sequence[str], rule: RewardRule) -> None:
         vars(self).update(vars(runner))
         self.runs: list[tuple[str, Run]] = []
-        self._lookout, self._arms = lookout, arms
+        self._lookout, self._arms, self._rule = lookout, arms, rule
 
     def run(self, route: Route, files: TaskFiles, arm: str, attempt: int = 1, **options: Any) -> TrialResult:
         searched = arm.removeprefix("sealed-")
         if searched not in self._arms or searched in dict(self.runs):
             return super().run(route, files, arm, attempt, **options)
-        traffic = self._lookout.watch()
+        watch = self._lookout.watch()
         trial = super().run(route, files, arm, attempt, online=self._lookout.beside, **options)
-        is_as_offline = traffic(trial.logs.values()).is_as_offline(route.wheels)
-        if "verify" in trial.phases and (arm == searched or _is_whole(route, trial, options["grades"])):
+        traffic = watch(log for name, log in trial.logs.items() if name != "setup")  # that one is the hook's
+        judge = self._rule.rejects if searched == "nop" else self._rule.passes
+        went_well = judge(trial.rewards) and not any(it.refusal for it in options.get("grades") or ())
+        # A sealed trial that went wrong may have ended before it asked for all that a plain one does.
+        if (went_well or (arm == searched and "verify" in trial.phases)) and not traffic.was_cut_off:
             self.runs.append((searched, Run.of(trial)))
-        if not is_as_offline:
-            raise _Fetched
+        if not (went_well and traffic.is_as_offline(route.wheels)):  # so no exclusion rests on it
+            raise _NoTrial
         return trial
 
 
-def _is_whole(route: Route, trial: TrialResult, grades: Sequence[Grade]) -> bool:
-    """Of a sealed trial. One that went wrong may have ended before it asked for all that a plain one does."""
-    assert route.grading
-    judge = route.grading.rule.passes if trial.arm.endswith("oracle") else route.grading.rule.rejects
-    return judge(trial.rewards) and not any(grade.refusal for grade in grades)
-
-
 def validated_runs(
-    route: Route, runner: Runner, lookout: Lookout, arms: Sequence[str], sequel: Sequel
-) -> Iterator[tuple[str, Run]]:
+    route: Route, runner: Runner, lookout: Lookout, arms: Sequence[str], rule: RewardRule, sequel: Sequel
+) -> list[tuple[str, Run]]:
     """Those of `arms` that the search need not run again. `route` has the wheels of its hook."""
-    assert sequel.validate
-    searching = _SearchingRunner(runner, lookout, arms)
-    with contextlib.suppress(_Fetched):
-        sequel.validate(route, searching)
-    yield from searching.runs
+    searching = _SearchingRunner(runner, lookout, arms, rule)
+    if sequel.validate and lookout.access.network == "none" and not _names_a_proxy(route):
+        with contextlib.suppress(_NoTrial):
+            sequel.validate(route, searching)
+    return searching.runs
+
+
+def _names_a_proxy(route: Route) -> bool:
+    """Then pip reaches the search's index only with a `no_proxy`, which a trial does not have."""
+    settings = route.task.settings
+    variables = [settings.solution_env, *(step.verifier.env for step in settings.steps)]
+    variables += (it.env for it in settings.environments().values())
+    names = itertools.chain(*variables, *(image.env for image in route.images.values()))
+    return any(name.lower().endswith("_proxy") for name in names)

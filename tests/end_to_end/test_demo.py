@@ -11,7 +11,7 @@ import pytest
 import r2e_release
 from devkit.builds import cli
 from devkit.cache import conda_python
-from devkit.demo_source import EXPECTED
+from devkit.demo_source import DOWNLOADER, EXPECTED
 from devkit.harbor import exceptions_of, rewards_of, run_harbor, user_environment
 from devkit.hub_datasets import load_rows
 from devkit.users import as_second_user
@@ -37,6 +37,8 @@ def test_eight_repositories_are_retained_and_each_bad_task_has_its_own_reason(de
     assert len({decision.repository for decision in decisions if decision.decision == "retained"}) == 8
     assert set(release.subset("clean")) == {name for name, reason in EXPECTED.items() if reason is None}
     assert "oracle 8/8, nop 0/8, 0 exceptions" in printed
+    assert "Sealed grading, tasks by level: 8 isolated\nShared layers: images 8, bases 1, " in printed
+    assert f"Recorded downloads, played back offline: {DOWNLOADER}\n" in printed
     cli("verify", release.root)
 
 
@@ -62,7 +64,9 @@ def test_a_files_only_copy_smokes_and_runs_in_harbor_offline_for_an_unprivileged
     for arm in ("oracle", "nop"):
         job = run_harbor(copy / "runtime", shared_folder / arm, "-a", arm, prefix=as_second_user(), env=env)
         validated = {
-            t.task_id: t.rewards for t in release.trials() if t.arm == arm and not EXPECTED[t.task_id]
+            t.task_id: t.rewards
+            for t in release.trials()
+            if t.arm == f"sealed-{arm}" and not EXPECTED[t.task_id]
         }
         assert {name: rewards_of(trial) for name, trial in job.by_task().items()} == validated
         assert list(validated.values()) == [{"reward": int(arm == "oracle")}] * 8

@@ -12,7 +12,7 @@ import pytest
 
 from devkit.builds import COMMAND, cli
 from devkit.tasks import plain_task, write_folder
-from r2e_release.runtime.host.programs import find_apptainer
+from r2e_release.runtime.host.scratch import open_scratch
 from r2e_release.runtime.materialize.checksums import check_checksums
 
 pytestmark = pytest.mark.system
@@ -102,12 +102,10 @@ def test_a_full_disk_stops_the_build_unsealed_and_is_never_a_verdict(
 
 
 def test_a_lasting_fault_stops_the_build_unless_the_user_excludes_those_tasks(rebuilt, tmp_path):
-    wrapper = tmp_path / "apptainer"  # it passes the probe, and dies in each trial
-    wrapper.write_text(
-        f'#!/bin/sh\ncase $* in */wheelhouse*) kill -9 $$; esac\nexec {find_apptainer()} "$@"\n'
-    )
-    wrapper.chmod(0o755)
-    env = {**os.environ, "R2E_RELEASE_APPTAINER": str(wrapper)}
+    (
+        open_scratch(tmp_path / "scratch") / "wheels"
+    ).touch()  # the probe needs no such folder, but each trial does
+    env = {**os.environ, "R2E_RELEASE_SCRATCH": str(tmp_path / "scratch")}
     write_folder(
         rebuilt.folder / "tasks", {"new": plain_task(instruction="Greet the user in /tmp/greeting.")}
     )

@@ -10,7 +10,9 @@ import pytest
 from devkit.tasks import git, make_calculator, plain_task
 from r2e_release.runtime.base.errors import InfrastructureError, TaskError
 from r2e_release.runtime.base.records import dump, load
-from r2e_release.runtime.trial.runner import Session
+from r2e_release.runtime.model.grading_plan import GradingPlan
+from r2e_release.runtime.trial import bytecode_layer, route_sandboxes
+from r2e_release.runtime.trial.runner import Runner, Session
 from r2e_release.validation.audits import audit_scripts, leaks, oracle_change
 from r2e_release.validation.journal import journal_path
 from r2e_release.validation.validation import Validation
@@ -253,3 +255,22 @@ def test_an_image_with_only_busybox_is_audited_and_scanned_once(busybox_bench, m
     with ThreadPoolExecutor(3) as pool:
         assert set(pool.map(validate, range(3))) == {("answer-leak", "no-terminal")}
     assert [path.suffix for path in opened].count(".sif") == 1
+
+
+def test_an_images_bytecode_is_made_once_and_kept_from_tasks_that_withhold_files(
+    bench, repository_task, monkeypatch
+):
+    cache = "/usr/lib/python3/__pycache__"
+    start = f"mkdir {cache}; for n in $(seq 40); do head -c 9 /dev/urandom > {cache}/$n.pyc; done"
+    monkeypatch.setattr(bytecode_layer, "_START", start)
+    monkeypatch.setattr(route_sandboxes, "has_pytest", lambda *_: True)
+    stores = dataclasses.replace(bench.runner.stores, layers=bench.runner.stores.mirrors.with_name("layers"))
+
+    def seen(hook, **changes):
+        with Runner(bench.runner.site, stores).open(
+            *bench.route(repository_task(hook=hook), **changes)
+        ) as session:
+            return session.sandbox.read_file(f"{cache}/40.pyc")
+
+    assert seen("true") == seen(":") is not None
+    assert seen("true", grading=GradingPlan("isolated", withheld=("/opt",))) is None

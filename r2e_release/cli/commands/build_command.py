@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +15,11 @@ from r2e_release.pipeline.config.config import load_config
 from r2e_release.pipeline.stages import STAGES
 from r2e_release.pipeline.stages.stage_order import BuildResult, Execution, run_build
 from r2e_release.pipeline.work.work_folder import DEFAULT_NAME
-from r2e_release.release.read.release import open_release
+from r2e_release.release.pages.card import layer_counts
+from r2e_release.release.read.release import Release, open_release
 from r2e_release.runtime.base.files import read_json
+from r2e_release.runtime.base.sizes import show_size
+from r2e_release.runtime.base.text import some
 from r2e_release.runtime.materialize.smoke import smoke_counts
 from r2e_release.runtime.model import layout
 
@@ -77,10 +81,8 @@ def print_result(result: BuildResult) -> None:
     if result.release is None:
         click.echo(f"\nStopped as asked. Without --until, the build goes on from {result.work}.")
         return
-    grading = open_release(result.release).grading()
-    if grading["mode"] == "sealed":
-        levels = ", ".join(f"{count:,} {level}" for level, count in grading["levels"].items())
-        click.echo(f"\nSealed grading, tasks by level: {levels}")
+    if features := "\n".join(_features(open_release(result.release))):
+        click.echo(f"\n{features}")
     smoke = read_json(result.release / layout.SMOKE)
     emulated = ", with emulated trials" if smoke["emulated"] else ""
     agent = "oracle" if smoke["oracle_passed"] else "nop"
@@ -93,3 +95,14 @@ def print_result(result: BuildResult) -> None:
         "  source runtime/env.sh\n"
         f'  harbor run -p "$DATASET_PATH" -e apptainer --environment-kwarg sif_cache="$SIF_CACHE" -a {agent}'
     )
+
+
+def _features(release: Release) -> Iterator[str]:
+    if (grading := release.grading())["mode"] == "sealed":
+        levels = ", ".join(f"{count:,} {level}" for level, count in grading["levels"].items())
+        yield f"Sealed grading, tasks by level: {levels}"
+    if layers := layer_counts(release):
+        counts = f"images {len(release.images):,}, bases {layers['bases']:,}, layers {layers['count']:,}"
+        yield f"Shared layers: {counts}, in {show_size(layers['size'])}"
+    if recorded := {row["task_id"] for row in release.rows(layout.ROUTING) if "downloads" in row}:
+        yield f"Recorded downloads, played back offline: {some(sorted(recorded), 3)}"

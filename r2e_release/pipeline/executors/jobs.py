@@ -215,7 +215,8 @@ class ValidateJob(Job[Validation]):
 
     @cached_property
     def key(self) -> str:
-        return key_of(self)
+        """The same with and without `attacks`, so that two never write one journal at once."""
+        return key_of(replace(self, attacks=True))
 
     @property
     def label(self) -> str:
@@ -246,7 +247,8 @@ class ValidateJob(Job[Validation]):
         return replace(found, trials=trials, profile=_shared(found.profile))
 
     def steps_done(self, work: WorkFolder) -> int:
-        return len(read_journal(work.trials, self.route).trials)
+        journal = read_journal(work.trials, self.route)
+        return len(journal.trials) + journal.is_unusual
 
 
 @cache

@@ -6,8 +6,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+
+from more_itertools import map_reduce
 
 from r2e_release.images.build.builder import BuiltImage, recipe_key, recipe_of, sbom_path
 from r2e_release.images.build.pruning import sharable_steps
@@ -89,6 +91,8 @@ def images(
         missing = (key for key in stored if stored[key] not in (BuiltImage, Failure))
         for keys in rounds({key: [chains[key].keys[at] for at in sharing[key].cuts] for key in missing}):
             executor.results("shared layers", [by_key[key] for key in keys], tolerate_faults=tolerate)
+    by_repository = map_reduce((entry.task for entry in entries), lambda task: task.repository)
+    tags_of = cache(lambda repository: _tags(by_repository[repository], config, work))
 
     def course(own: Sequence[tuple[TaskInfo, str, str, int]]) -> Course[None]:
         assert onward
@@ -98,9 +102,8 @@ def images(
             if not isinstance(built, BuiltImage):
                 return
             by_architecture[architecture][context], pips[built.image.file] = built.image, built.pip
-        tags = _tags([task], config, work)
         for found in by_architecture.values():
-            yield from onward(_route(task, found, tags, config), pips)
+            yield from onward(_route(task, found, tags_of(task.repository), config), pips)
 
     if onward:
         by_task = itertools.groupby(uses, lambda use: use[0].task_id)
@@ -127,13 +130,12 @@ def images(
         for item in source.provided:
             if item.startswith("not added:"):
                 progress.warn(f"{file}: {item}")
-    left = [entry.task for entry in entries if entry.task.task_id not in failures]
-    tags = _tags(left, config, work)
 
     def settled(entry: Entry) -> Entry:
         task_id = entry.task.task_id
         if task_id in failures:
             return entry.excluded_by(failures[task_id])
+        tags = tags_of(entry.task.repository)
         routes = {name: _route(entry.task, routed[task_id, name], tags, config) for name in plans[task_id]}
         return replace(entry, routes=routes)
 

@@ -44,8 +44,20 @@ class TaskJobs:
         return self._with_lock(WheelsJob(image=image, options=options)) if is_wanted else None
 
     def leader(self, job: WheelsJob, pip: str) -> WheelsJob:
-        """Of the images in which pip chooses alike, the first to ask finds the shared wheels for all."""
-        return self._leaders.setdefault((pip, key_of(job.locked)), job) if pip else job
+        """Of the images in which pip chooses alike, the first to ask finds the shared wheels for all.
+
+        Which one that is depends on timing, so the work folder keeps it for the next build.
+        """
+        work, kin = self._work, (pip, key_of(job.locked))
+        if not pip or work.result_path("wheels", job.key).exists():
+            return job
+        if kin not in self._leaders:
+            image = work.result("leaders", name := key_of(pip, job.options), Image)
+            former = self.shared(image) if image else None
+            if not (former and key_of(former.locked) == kin[1] and former.result(work)):
+                work.save_result("leaders", name, (former := job).image)
+            self._leaders[kin] = former
+        return self._leaders[kin]
 
     def fits_others(self, found: WheelSet) -> bool:
         """A wheel that was compiled in one image may need that image's libraries. The bridges' are pure."""

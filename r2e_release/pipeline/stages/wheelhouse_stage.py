@@ -42,9 +42,7 @@ def _shared_wheels(
     own: Mapping[_Name, WheelsJob], pips: Mapping[str, str], jobs: TaskJobs, executor: Executor
 ) -> tuple[dict[_Name, WheelsJob], dict[_Name, _Result]]:
     """For each image, the job that gives its wheels, and what that found."""
-    # An earlier build may have had another leader.
-    finished_first = sorted(own, key=lambda name: own[name].result(executor.work) is None)
-    giving = {name: jobs.leader(own[name], pips[name[1]]) for name in finished_first}
+    giving = {name: jobs.leader(job, pips[name[1]]) for name, job in own.items()}
     results = _run("shared wheels", giving, jobs, executor) if giving else {}
     rest = {
         name: own[name]

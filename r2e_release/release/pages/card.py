@@ -52,12 +52,12 @@ def write_card(release: Release) -> None:
     }
     header = yaml.safe_dump(front_matter, sort_keys=False)
     card = render(
-        "card.md", front_matter=header, harbor=harbor_version, layers=_layers(release), **facts(release)
+        "card.md", front_matter=header, harbor=harbor_version, layers=layer_counts(release), **facts(release)
     )
     write_bytes(release.root / layout.CARD, card.encode())
 
 
-def _layers(release: Release) -> dict[str, int] | None:
+def layer_counts(release: Release) -> dict[str, int] | None:
     """The counts and the size of what layered images are made of."""
     stacks = [image.parts for image in release.images.values() if image.parts]
     files = {part.file for parts in stacks for part in parts}

@@ -40,7 +40,7 @@ class Witness:
             f"{place}-1.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {self._module}\nVersion: 1\n",
             f"{place}-1.dist-info/entry_points.txt": f"[pytest11]\n{self._module} = {self._module}\n",
         }
-        for folder in _package_folders(clean, programs):
+        for folder in package_folders(clean, programs):
             texts[f"{folder}/{self._module}.pth"] = f"{self._folder}\nimport {self._module}\n"
         files = {path.lstrip("/"): TaskFile(text.encode()) for path, text in texts.items()}
         return {**files, self._notes[1:]: TaskFile(b"", 0o666)}
@@ -65,7 +65,7 @@ def _code() -> str:
     return Path(__file__).with_name("witness.py.txt").read_text(encoding="utf-8")
 
 
-def _package_folders(clean: Stack, programs: Iterable[str]) -> Iterator[str]:
+def package_folders(clean: Stack, programs: Iterable[str]) -> Iterator[str]:
     for library in {clean.resolve(posixpath.join(posixpath.dirname(folder), "lib")) for folder in programs}:
         for python in clean.names(library, "python"):
             folders = (f"{library}/{python}/{kind}-packages" for kind in ("site", "dist"))

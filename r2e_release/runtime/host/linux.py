@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from r2e_release.runtime.base.architecture import host_architecture
+
 NEW_MOUNTS, NEW_USER, NEW_PIDS, NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
 NEW_NAMES, NEW_IPC = 0x4000000, 0x8000000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
@@ -22,6 +24,7 @@ SET_DEATH_SIGNAL, SET_DUMPABLE, SET_SECCOMP, DROP_BOUND, SET_SUBREAPER, NO_NEW_P
     38,
 )
 _OPEN_TREE, _MOVE_MOUNT = 428, 429  # on every architecture; glibc names them only since 2.36
+_EXECUTE_AT = {"aarch64": 281, "x86_64": 322}
 _HERE = -100  # AT_FDCWD
 _CAPABILITY_VERSION, _SYS_ADMIN = 0x20080522, 21
 
@@ -90,6 +93,12 @@ def clone_mount(source: Path, *, recursive: bool = False) -> int:
 def attach_mount(tree: int, target: str | Path) -> None:
     arguments = (tree, b"", _HERE, os.fsencode(target), 4)  # MOVE_MOUNT_F_EMPTY_PATH
     _call("syscall", f"move_mount {target}", _MOVE_MOUNT, *arguments)
+
+
+def execute_at(folder: int, name: str) -> None:
+    """Become the program `name` of an open folder. No mount or link can lead elsewhere."""
+    words = (ctypes.c_char_p * 2)(name.encode(), None)
+    syscall("execveat", _EXECUTE_AT[host_architecture()], folder, words[0], words, None, 0)
 
 
 def pivot_root() -> None:

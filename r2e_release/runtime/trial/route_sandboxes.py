@@ -18,7 +18,7 @@ from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.mirrors.mirror import mirror_path, stale_files, tag_lines
 from r2e_release.runtime.mirrors.mirror_checks import damaged_file
 from r2e_release.runtime.model.grading_plan import GradingPlan
-from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Part, Route, Stores
+from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Image, Part, Route, Stores
 from r2e_release.runtime.model.sandbox_spec import HOST, OFFLINE, Access, Mount, SandboxSpec, Watch
 from r2e_release.runtime.model.task_settings import Environment
 from r2e_release.runtime.model.taskfiles import TaskFile, TaskFiles
@@ -27,7 +27,7 @@ from r2e_release.runtime.network.trust import write_trust
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial import trial_files, variables
-from r2e_release.runtime.trial.bytecode_layer import save_bytecode
+from r2e_release.runtime.trial.bytecode_layer import has_pytest, save_bytecode
 from r2e_release.runtime.trial.hook import confirm_checkout, inputs_digest, run_hook
 from r2e_release.runtime.trial.layer_cache import Layer, LayerCache, find_layer
 from r2e_release.runtime.trial.wheel_view import offline_environment, wheel_mounts
@@ -50,6 +50,7 @@ class Containers:
         self.stores = stores
         self._layer_limit, self._watch = layer_limit, watch
         self._cache: LayerCache | None = None
+        self._pytests: dict[str, bool] = {}  # whether an image has it, by the image's digest
         self._lock = threading.Lock()
 
     def spec(self, route: Route, environment: Environment, access: Access | None = None) -> SandboxSpec:
@@ -111,7 +112,7 @@ class Containers:
         with contextlib.ExitStack() as held:
             layer = held.enter_context(self._cached(self._layer_key(route, files, spec), prepare, cancel))
             # Its folders would lose their owners.
-            if HOOK in files and route.task.checkout and not spec.users:
+            if HOOK in files and route.task.checkout and not spec.users and self._has_pytest(route.image):
                 key = key_of(_LAYER_FORMAT, "bytecode", route.image.sha256)[:32]
                 bytecode = held.enter_context(
                     self._cached(key, functools.partial(self._compile, route), cancel)
@@ -126,6 +127,13 @@ class Containers:
         if shared and cache.folder != shared and (found := find_layer(shared, key)):
             return contextlib.nullcontext(found)
         return cache.use(key, prepare, cancel or threading.Event())
+
+    def _has_pytest(self, image: Image) -> bool:
+        if image.sha256 not in self._pytests:
+            base, *layers = image_files(self.stores, image.pieces)
+            with machine_faults("cannot read an image"), self.site.stack(base, layers) as stack:
+                self._pytests[image.sha256] = has_pytest(stack, image.env)
+        return self._pytests[image.sha256]
 
     def _compile(self, route: Route, target: Path) -> str:
         """Nothing of the task goes into it, since all tasks of the image share it."""
@@ -176,10 +184,10 @@ class Containers:
         """
         own = is_tasks_own(route, environment)
         layer = layer if own else None
-        spec = dataclasses.replace(
-            spec, layers=(*spec.layers, *layer.below, layer.path) if layer else spec.layers
-        )
         plan = (own and route.grading) or GradingPlan("plain")
+        if layer:  # bytecode could be that of a withheld file
+            below = () if plan.withheld else layer.below
+            spec = dataclasses.replace(spec, layers=(*spec.layers, *below, layer.path))
         with contextlib.ExitStack() as held:
             spec = self._trusting(spec, held)
             spec = self._without_wheels(plan.withheld_wheels, route, spec)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import heapq
+import os
+import posixpath
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +12,7 @@ from dataclasses import replace
 from more_itertools import map_reduce
 
 from r2e_release.runtime.base.records import key_of
+from r2e_release.runtime.grading.guards import has_test_name
 from r2e_release.runtime.model.grading_plan import GradingPlan
 from r2e_release.runtime.model.route import Route, TaskInfo
 from r2e_release.runtime.model.taskfiles import TaskFiles
@@ -21,6 +24,7 @@ from r2e_release.validation.validate_options import ValidateOptions
 from r2e_release.validation.validation import Defence, Validation
 
 FEWEST, ONE_IN = 3, 32
+_PROGRAMS = (".py", ".js", ".mjs", ".rb", ".pl")
 PRESUMED = "it was not attacked itself, but each attacked task with the same verifier gave way"
 
 
@@ -40,9 +44,17 @@ def verifier_digest(task: TaskInfo, files: TaskFiles) -> str:
     """Of the scripts that run and judge a task's tests. Empty for a task that is always attacked."""
     if not (task.checkout and task.has_solution):
         return ""
+    own = {path: file.data for path, file in files.items() if "tests" in path.split("/")[:3]}
     endings = (".sh", *read_facts(files).graders)
-    scripts = (path for path in files if "tests" in path.split("/")[:3] and path.endswith(endings))
-    return key_of({path: files[path].data.hex() for path in scripts})[:16]
+    scripts = {path: data for path, data in own.items() if path.endswith(endings)}
+    text = b"\n".join(scripts.values())
+    for path, data in own.items():
+        folder, name = posixpath.split(path)
+        is_program = posixpath.basename(folder) == "tests" and name.endswith(_PROGRAMS)
+        if is_program and os.fsencode(name) in text and not has_test_name(name):
+            scripts[path] = data
+    verifiers = [replace(step.verifier, timeout_sec=0) for step in task.settings.steps]
+    return key_of({path: data.hex() for path, data in scripts.items()}, verifiers)[:16]
 
 
 def defence(route: Route, journal: Journal, plan: GradingPlan | None) -> Defence:
@@ -57,9 +69,12 @@ def defence(route: Route, journal: Journal, plan: GradingPlan | None) -> Defence
 
 
 def still_to_attack(validations: Sequence[Validation]) -> Iterator[int]:
-    """Their places. A sample gets its size and a task of each base. One that disagrees stands for nobody."""
+    """Their places. A sample gets its size and a task of each base.
+
+    One that disagrees, or has an audit that was cut short, stands for nobody.
+    """
     for sample, spared in _groups(validations):
-        if len({"tamperable" in done.decision.findings for done in sample}) > 1:
+        if len({_gave_way(done) for done in sample}) > 1 or not all(done.audited for done in sample):
             yield from spared
             continue
         bases, size = {done.defence.base for done in sample}, len(sample)
@@ -73,7 +88,7 @@ def with_presumptions(validations: Sequence[Validation]) -> list[Validation]:
     """For when none is still to be attacked."""
     beaten: set[int] = set()
     for sample, spared in _groups(validations):
-        beaten.update(spared if any("tamperable" in done.decision.findings for done in sample) else ())
+        beaten.update(spared if any(map(_gave_way, sample)) else ())
     return [presumed_tamperable(it) if at in beaten else it for at, it in enumerate(validations)]
 
 
@@ -83,9 +98,13 @@ def presumed_tamperable(done: Validation) -> Validation:
     return replace(done, decision=replace(done.decision, findings=tuple(details)), finding_details=details)
 
 
+def _gave_way(done: Validation) -> bool:
+    return "tamperable" in done.decision.findings
+
+
 def _groups(validations: Sequence[Validation]) -> Iterator[tuple[list[Validation], list[int]]]:
-    """For each kind of defence: the tasks that were attacked to the end, and the places of those spared."""
+    """For each kind of defence: the tasks that were attacked, and the places of those spared."""
     defended = (at for at, done in enumerate(validations) if done.defence.kind)
     for places in map_reduce(defended, lambda at: validations[at].defence.kind).values():
-        sample = [done for at in places if (done := validations[at]).attacked and done.audited]
+        sample = [validations[at] for at in places if validations[at].attacked]
         yield sample, [at for at in places if not validations[at].attacked]

@@ -1,12 +1,14 @@
 """Retries and faults, with jobs that need no sandbox."""
 
 import errno
+import threading
 from dataclasses import dataclass, field
 
 import pytest
 
 from r2e_release.pipeline.executors import local_executor
 from r2e_release.pipeline.executors.executor import Job, Node
+from r2e_release.pipeline.executors.lookahead import Lookahead, awaited
 from r2e_release.pipeline.work.progress import Progress, Status
 from r2e_release.pipeline.work.work_folder import WorkFolder
 from r2e_release.runtime.base import pool
@@ -107,3 +109,36 @@ def test_a_folder_of_other_files_or_of_a_newer_format_is_no_work_folder(tmp_path
     (tmp_path / "r2e-work.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="format version 99"):
         WorkFolder.create(tmp_path)
+
+
+@dataclass
+class Held(Scripted):
+    """It ends only once `free` is set, and sets `begun`."""
+
+    free: threading.Event = field(default_factory=threading.Event)
+    begun: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, node):
+        self.begun.set()
+        assert self.free.wait(60)
+        return super().run(node)
+
+
+def test_an_idle_worker_runs_ahead_and_the_next_stage_takes_its_job_over(tmp_path):
+    work = WorkFolder.create(tmp_path / "work")
+    executor = local_executor.LocalExecutor(Node(work, tmp_path, 2), Progress(), retries=0)
+    quick, broken, later = Scripted("quick"), Scripted("broken", [InfrastructureError("x")]), Held("later")
+    slow, never = Held("slow", free=later.begun), Scripted("never")
+
+    def course(first, then):
+        if (yield from awaited(first, work)):
+            yield from awaited(then, work)
+
+    executor.lookahead = Lookahead([course(broken, never), course(quick, later)])
+    assert executor.results("one", [slow, broken, quick], tolerate_faults=True)[::2] == ["slow", "quick"]
+    assert later.result(work) is None
+    assert executor.results("two", [later, Held("last", free=later.free, begun=later.free)]) == [
+        "later",
+        "last",
+    ]
+    assert (later.runs, broken.runs, never.runs) == (1, 1, 0)

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from devkit.images import busybox_root
+from r2e_release.runtime.base.architecture import host_architecture
+from r2e_release.runtime.base.errors import InfrastructureError
 from r2e_release.runtime.model.sandbox_spec import HOST, Access, Mount, Relay, SandboxSpec
 from r2e_release.runtime.sandbox.site import Site
 
@@ -149,3 +151,32 @@ def test_writing_in_place_leaves_only_what_was_written(site, tmp_path, output):
         output(sandbox, "touch /used/new")
     assert set(root.rglob("*")) - before == {root / "used", root / "used/new"}
     assert not list(outside.iterdir())
+
+
+def test_sandboxes_share_one_apptainer_and_no_namespace(site, debian, sandbox, output, descendants):
+    names = "cd /proc/self/ns; readlink user mnt pid net ipc uts"
+    output(sandbox, "ipcmk -Q; touch /dev/mine /dev/mqueue/mine")
+    with site.start(SandboxSpec(debian)) as other:
+        assert set(output(sandbox, names).split()).isdisjoint(output(other, names).split())
+        assert output(other, "tail -n +2 /proc/sysvipc/msg; find /dev -name mine") == ""
+        assert len(output(other, "echo /proc/[0-9]*").split()) == 2
+        assert output(other, "stat -c %d:%i / /.. | uniq | wc -l") == "1"
+        assert list(descendants(site.keeper_pid()).values()).count("/.singularity.d/hold") == 1
+    assert site.profile(host_architecture()).container == "shared"
+
+
+def test_an_images_links_do_not_lead_into_the_folders_that_are_being_mounted(site, tmp_path):
+    root, kept = tmp_path / "root", tmp_path / "kept"
+    (root / "etc").mkdir(parents=True)
+    kept.mkdir()
+    for number in range(3, 25):
+        (root / "etc/hosts").unlink(missing_ok=True)
+        (root / "etc/hosts").symlink_to(f"/{('proc/self', 'dev')[number % 2]}/fd/{number}/planted")
+        with pytest.raises(InfrastructureError, match="nothing can be mounted"):
+            site.start(SandboxSpec(root, mounts=(Mount(kept, "/kept"),)))
+    assert not list(kept.iterdir())
+
+
+def test_nothing_can_stand_in_for_proc(site, busybox, tmp_path):
+    with pytest.raises(InfrastructureError, match="nothing can be mounted at /proc"):
+        site.start(SandboxSpec(busybox, mounts=(Mount(tmp_path, "/proc"),)))

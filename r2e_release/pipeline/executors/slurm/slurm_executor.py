@@ -75,6 +75,10 @@ class _Run:
     steps: Counter[str] = field(default_factory=Counter)  # stored parts of unfinished jobs
 
 
+def _need_network(jobs: Iterable[Job[Any]]) -> bool:
+    return any(job.needs_network for job in jobs)
+
+
 class SlurmExecutor(Executor):
     spreads = True
 
@@ -108,38 +112,33 @@ class SlurmExecutor(Executor):
         own = {job.key: job for job in jobs}
         run = _Run(stage, self._ahead | own, set(own), request, self._options.max_queued, say_once)
         try:
-            self._relay_for(jobs)
+            # Array tasks that are in the queue already may have run ahead, into a stage that needs it.
+            if _need_network(jobs) or any(Shard.all(self.work)):
+                self._open_relay()
             self._adopt(run)
             self._follow(run)
         except (KeyboardInterrupt, ReleaseError, RuntimeError):
             self._cancel()
             raise
         finally:
-            taken = self._taken(run)
             self._ahead = {key: job for key, job in run.open.items() if key not in run.own}
-            if taken.isdisjoint(self._ahead):
-                self._close_relay()
         return run.faults
 
     def close(self) -> None:
         if self._ahead:
             self._cancel()
-        self._close_relay()
+        if self._relay:
+            self._relay.close()
 
     def _cancel(self) -> None:
         with contextlib.suppress(MachineError):
             slurm_client.cancel(job_id for job_id, _ in slurm_client.queued(self._prefix).values())
 
-    def _relay_for(self, jobs: Iterable[Job[Any]]) -> None:
-        if not self._relay and any(job.needs_network for job in jobs):
+    def _open_relay(self) -> None:
+        if not self._relay:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(relaying(self.work, self._options.relay, self.progress, self._reach))
                 self._relay = stack.pop_all()
-
-    def _close_relay(self) -> None:
-        if self._relay:
-            self._relay.close()
-        self._relay = None
 
     def _adopt(self, run: _Run) -> None:
         """Take over the array tasks of an earlier submitter, and forget those that have ended."""
@@ -274,7 +273,8 @@ class SlurmExecutor(Executor):
                 run.open[job.key] = job
             ahead = [job for key, job in run.open.items() if key not in taken]
             if ahead and len(ahead) >= self._width(run):
-                self._relay_for(ahead)
+                if _need_network(ahead):
+                    self._open_relay()
                 self._submit_shares(run, ahead, len(run.open), room - 1)
 
     def _submit_shares(self, run: _Run, free: list[Job[Any]], total: int, room: int) -> None:

@@ -13,7 +13,7 @@ import socket
 import sys
 from pathlib import Path
 
-from r2e_release.runtime.base.errors import ReleaseError
+from r2e_release.runtime.base.errors import MachineError, ReleaseError
 from r2e_release.runtime.base.process import run
 from r2e_release.runtime.host import id_ranges, linux, scratch
 from r2e_release.runtime.host.obstacles import no_user_namespace
@@ -138,4 +138,11 @@ def _furnish(home: Path) -> None:
         os.chown(home, 1, 1)
         os.chown(home, 0, 0)
     linux.mount("tmpfs", home, "tmpfs", options="mode=700")
+    try:
+        os.close(linux.clone_mount(home))
+    except OSError as error:
+        raise MachineError(
+            f"this kernel cannot hand a mount to a sandbox ({error.strerror})",
+            hint="Every mode but `instance` needs open_tree and move_mount, which came with Linux 5.2.",
+        ) from error
     shared_container.furnish(home)

@@ -52,8 +52,9 @@ class Nursery:
                 channel.send(line, request, [caller.fileno()])
                 channel.answer(line)
                 return
-            except ConnectionError:
-                self.close()
+            except ConnectionError:  # nothing waits for its end, which one stuck task could hold up
+                line.close()
+                self._running = None
         raise InfrastructureError(_ENDED)
 
     def close(self) -> None:

@@ -133,10 +133,10 @@ def _be_init(supervisor: socket.socket, kind: Kind, names: Sequence[str]) -> Non
         channel.send(supervisor, {"pid": pid}, [os.open(f"/proc/self/ns/{it}", os.O_RDONLY) for it in names])
         order, (root, *trees) = channel.receive(supervisor)
         _set_kernel_limits(order["memory"], order["processes"])
-        sandbox_mounts.enter_root(root, real_users=kind.real_users)
+        proc = sandbox_mounts.enter_root(root, real_users=kind.real_users)
         sandbox_mounts.attach(order["mounts"], trees)
-        sandbox_mounts.seal(order["memory"], order["masks"])
-        watched = [os.open(folder, os.O_PATH) for folder in ("/proc", "/dev/shm")]
+        sandbox_mounts.seal(proc, order["memory"], order["masks"])
+        watched = [proc, os.open("/dev/shm", os.O_PATH)]
     except ConnectionError:  # no sandbox needs it
         return
     except OSError as error:
@@ -146,7 +146,7 @@ def _be_init(supervisor: socket.socket, kind: Kind, names: Sequence[str]) -> Non
     channel.send(supervisor, {}, watched)
     for stream in (0, 1):
         os.dup2(supervisor.fileno(), stream)
-    os.execve(f"/proc/self/fd/{programs}/{INIT}", [INIT], {})
+    linux.execute_at(programs, INIT)
 
 
 def _set_kernel_limits(memory: int, processes: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,20 +28,22 @@ _LINKS = {
 }
 
 
-def enter_root(root: int, *, real_users: bool) -> None:
-    """Make the tree `root` this process's root, with /proc, /sys and /dev. No other mount is left."""
+def enter_root(root: int, *, real_users: bool) -> int:
+    """Make the tree `root` this process's root. It gets only /sys, /dev, and the /proc that is returned."""
     linux.attach_mount(root, ENTRANCE)
     if real_users:
         linux.mount("", ENTRANCE, flags=linux.REMOUNT | linux.BIND | linux.NO_DEVICES)
     else:
         linux.restrict(ENTRANCE, _INERT)
-    linux.mount("proc", _inside("proc"), "proc", _SAFE)
+    linux.mount("proc", place := _inside("proc"), "proc", _SAFE)
+    proc = os.open(place, os.O_PATH)
     _mount_sys(_inside("sys"))
     _mount_devices(_inside("dev"))
     os.chdir(ENTRANCE)
     linux.pivot_root()
     linux.unmount(".")
     os.chdir("/")
+    return proc
 
 
 def _inside(name: str) -> str:
@@ -78,6 +81,9 @@ def _mount_devices(place: str) -> None:
 def attach(mounts: Sequence[tuple[str, bool]], trees: Sequence[int]) -> None:
     """`mounts` are targets, and whether each is writable. One is made only if it lies in another mount."""
     for (target, writable), tree in zip(mounts, trees):
+        # Through /proc, an image's link could lead into the trees that are still open and writable.
+        if os.path.realpath(target) != target or target.split("/")[1] in ("", "proc"):
+            raise OSError(errno.EINVAL, f"nothing can be mounted at {target}")
         if not os.path.exists(target):
             os.makedirs(os.path.dirname(target), exist_ok=True)
             os.mkdir(target) if os.path.isdir(tree) else os.mknod(target)
@@ -87,7 +93,9 @@ def attach(mounts: Sequence[tuple[str, bool]], trees: Sequence[int]) -> None:
     linux.mount("", "/", flags=linux.RECURSIVE | linux.PRIVATE)  # what the host mounts later stays out
 
 
-def seal(memory: int, masks: Mapping[str, str]) -> None:
+def seal(proc: int, memory: int, masks: Mapping[str, str]) -> None:
+    if not os.path.samestat(os.stat("/proc"), os.stat(proc)):
+        raise OSError(errno.EINVAL, "the image's /proc leads elsewhere")
     for name in _READ_ONLY:
         with contextlib.suppress(FileNotFoundError):
             linux.bind_read_only(f"/proc/{name}")

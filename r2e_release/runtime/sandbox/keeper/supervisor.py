@@ -76,6 +76,7 @@ class Supervisor:
         self._cgroup = cgroup
         self._stubs = Stubs(plan.root)
         self._init = init
+        self._held: list[int] = []  # descriptors that end with the processes
         self._namespaces: dict[str, int] = {}
         self._workers: set[int] = set()
         self._server: subprocess.Popen[bytes] | None = None  # of a root on fuse-overlayfs
@@ -101,6 +102,7 @@ class Supervisor:
         self._cpus, _ = cpus.take_cpus(self._plan.folder.parent.parent, self._plan.cpus)  # until this ends
         mounts, masks = root_plan.make_mounts(self._plan, self._stubs), cpus.cpu_files(self._cpus)
         self._warden = init.start(self._plan, mounts, masks)
+        self._held += self._warden.descriptors
         self._events.register(init.line, select.EPOLLRDHUP)
         channel.send(caller, {"served": served if self._server else ""})
 
@@ -218,8 +220,9 @@ class Supervisor:
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
-        while self._namespaces:
-            os.close(self._namespaces.popitem()[1])
+        for descriptor in (*self._namespaces.values(), *self._held):
+            os.close(descriptor)
+        self._namespaces, self._held = {}, []
 
     def _save(self, target: Path) -> None:
         self._end_processes()

@@ -44,6 +44,7 @@ class Warden:
         """`proc` and `shm` are descriptors of the sandbox's /proc and /dev/shm."""
         self._shares, self._init = shares, init
         self._proc, self._shm = f"/proc/self/fd/{proc}", shm
+        self.descriptors = proc, shm  # they keep the memory of /dev/shm
         self._writes_fail = False
 
     def look(self, disk: str, *, room: bool) -> Findings:

@@ -9,6 +9,7 @@ import pytest
 
 from r2e_release.pipeline.config.slurm_options import SlurmOptions
 from r2e_release.pipeline.executors.executor import Job
+from r2e_release.pipeline.executors.lookahead import Lookahead, awaited
 from r2e_release.pipeline.executors.slurm import array_task, slurm_client, slurm_executor
 from r2e_release.pipeline.executors.slurm.batch_script import batch_script
 from r2e_release.pipeline.executors.slurm.shards import Ended, Request, Shard
@@ -234,3 +235,21 @@ def test_only_a_full_queue_is_a_refusal_that_passes(monkeypatch, tmp_path, reaso
     )
     with pytest.raises(error, match=reason):
         slurm_client.submit(tmp_path / "job.sh", "name", 1)
+
+
+def test_later_jobs_are_submitted_beside_a_slow_one_and_only_once(queue, monkeypatch):
+    quick, slow, later, endless = Steps("quick"), Steps("slow", 6), Steps("later"), Steps("endless", 99)
+    queue.jobs, cancelled = {job.key: job for job in (quick, slow, later, endless)}, []
+    monkeypatch.setattr(slurm_client, "cancel", cancelled.append)
+
+    def course():
+        for job in (quick, later, endless):
+            yield from awaited(job, queue.work)
+
+    executor = slurm_executor.SlurmExecutor(queue.work, Progress(), 0, SlurmOptions(max_queued=4), None, None)
+    executor.lookahead = Lookahead([course()])
+    assert executor.results("one", [quick, slow]) == ["quick", "slow"]
+    assert (later.steps_done(queue.work), cancelled) == (1, [])
+    assert executor.results("two", [later]) == ["later"]
+    executor.close()
+    assert (later.steps_done(queue.work), len(cancelled)) == (1, 1)
