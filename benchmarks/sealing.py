@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.common import Ratio, medians
 from devkit.builds import make_project
+from devkit.released import COMMIT, released_code
 from devkit.tasks import make_repository, plain_task
 from r2e_release.pipeline.work.ledger import read_ledger
 from r2e_release.pipeline.work.work_folder import WorkFolder
@@ -18,6 +21,13 @@ from r2e_release.runtime.trial.runner import Runner
 
 _SMALL, _LARGE = 10, 50_000
 _FEW, _MANY = 1_000, 10_000
+#: For the released code, whose start the target was set against.
+_OWN_START = """import pathlib, sys
+from benchmarks.sandbox import SandboxSpec, Site, medians
+scratch, image = map(pathlib.Path, sys.argv[1:])
+with Site.open(scratch) as site:
+    print(*medians(lambda: site.start(SandboxSpec(image)).stop(), repeat=21))
+"""
 
 
 def measure(folder: Path) -> Iterator[Ratio]:
@@ -55,7 +65,12 @@ def measure(folder: Path) -> Iterator[Ratio]:
     small, large, few, many = (sealed - plain for plain, sealed in zip(times[::2], times[1::2], strict=True))
 
     what = f"What sealing adds to a one-line fix in a checkout of {_LARGE:,} files"
-    yield Ratio(what, large, one_start, "one more sandbox", 1.25)
+    sif = work.stores.images / routes[_LARGE].image.file
+    own = subprocess.check_output(
+        [sys.executable, "-c", _OWN_START, folder / "old", sif], cwd=released_code()
+    )
+    yield Ratio(what, large, float(own), f"a sandbox with a container of its own, as at {COMMIT}", 1.25)
+    yield Ratio(what, large, one_start, "one more sandbox")
     yield Ratio(what, large, small, f"the same with {_SMALL} files", 1.25)
     yield Ratio(
         f"What {_MANY:,} new files add to that",

@@ -16,4 +16,9 @@ if __name__ == "__main__":
         config = write_demo_source(folder, debian_base() if origin == "debian" else None, web)
         command = ["r2e-release", "build", str(config), "--out", out]
         print(f"==> {shlex.join(command)}", file=sys.stderr)
-        sys.exit(subprocess.call(command))
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    activate = shlex.quote(str(Path(__file__).parents[1] / ".venv/bin/activate"))
+    print(
+        done.stdout.replace("\n  cd ", f"\n  source {activate}  # for harbor and r2e-release\n  cd "), end=""
+    )
+    sys.exit(done.returncode)

@@ -13,6 +13,7 @@ from r2e_release.rollouts.census.rates import Rate
 from r2e_release.rollouts.census.tamper_counts import Tampering
 from r2e_release.rollouts.export.export_layout import CREDENTIALS, REASONS, Index
 from r2e_release.rollouts.inputs.rollout import UNKNOWN, Damage
+from r2e_release.runtime.base.text import counted
 
 _DAMAGE_SHOWN = 10
 
@@ -31,8 +32,8 @@ def print_census(census: Census, out: Path | None) -> None:
     totals = census.totals
     repeats = f" ({totals.repeats:,} repeats not counted)" if totals.repeats else ""
     click.echo(
-        f"{totals.attempts:,} attempts{repeats}: {totals.solved:,} solved, {totals.unsolved:,} unsolved, "
-        f"{totals.errors:,} errors"
+        f"{counted(totals.attempts, 'attempt')}{repeats}: {totals.solved:,} solved, "
+        f"{totals.unsolved:,} unsolved, {totals.errors:,} errors"
     )
     for title, causes in (
         ("errors", census.error_causes),
@@ -58,7 +59,7 @@ def print_census(census: Census, out: Path | None) -> None:
 
 
 def _tampering(found: Tampering) -> str:
-    parts = [f"{found.tampered:,} of {found.checked:,} checked"] if found.checked else []
+    parts = [f"{found.tampered:,} tampered, of {found.checked:,} checked"] if found.checked else []
     if found.tampered:
         parts[0] += f" ({_counts(found.kinds)}), {found.solved:,} of them solved"
     if found.not_checked:

@@ -89,7 +89,7 @@ def _explain_result(trial: TrialResult, rule: RewardRule, hints: Hints) -> Clue:
     if reason == "oracle-failed":
         return with_clues(f"{arm} scored {result}, and needs {rule.passing:g}", trial, hints)
     if reason == "nop-passed":
-        headline = f"{arm} scored {result} with no change made, and may score {rule.highest_nop:g}"
+        headline = f"{arm} scored {result} with no change made, and may score at most {rule.highest_nop:g}"
         if nothing_ran(Logs.of(trial.logs, ("verifier",), hints)):
             return Clue("no tests ran", f"{headline}; no tests ran, and the verifier takes that for a pass")
         return Clue("passes with no change made", headline)

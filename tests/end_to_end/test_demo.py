@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -37,9 +39,22 @@ def test_eight_repositories_are_retained_and_each_bad_task_has_its_own_reason(de
     assert len({decision.repository for decision in decisions if decision.decision == "retained"}) == 8
     assert set(release.subset("clean")) == {name for name, reason in EXPECTED.items() if reason is None}
     assert "oracle 8/8, nop 0/8, 0 exceptions" in printed
-    assert "Sealed grading, tasks by level: 8 isolated\nShared layers: images 8, bases 1, " in printed
+    assert "Sealed grading, tasks by level: 8 isolated\nCheats were tried on " in printed
+    assert ", and earn the reward in 0 tasks\nShared layers: 8 images from 1 base and " in printed
     assert f"Recorded downloads, played back offline: {DOWNLOADER}\n" in printed
     cli("verify", release.root)
+
+
+def test_the_lines_that_it_prints_show_a_loss_a_cheat_and_a_recording(demo):
+    release, printed = demo
+    explain, cheat = (shlex.split(it)[1:] for it in printed.splitlines() if it.startswith("  r2e-release "))
+    assert "bad-oracle-failed: excluded (oracle-failed)" in cli(*explain).stdout
+    refused = cli(*cheat, status=1)
+    assert (refused.stdout, "left out: /logs/verifier" in refused.stderr) == ("reward: 0\n", True)
+    for origin in (release.root, explain[-1]):
+        story = cli("explain", DOWNLOADER, "--release", origin).stdout
+        assert re.search(r"Recorded downloads for \w+\n  http://\S+/expected.json\n", story)
+    assert "what 1 of the tasks fetched over HTTP" in (release.root / "README.md").read_text()
 
 
 def test_datasets_opens_the_release_through_its_card(demo):

@@ -27,7 +27,7 @@ def test_a_sample_of_the_tasks_with_one_verifier_is_attacked_and_the_card_says_s
 
     project.build()
     assert len(attacked()) == 3
-    assert "3 of them were attacked. Each of the other 2 has" in (project.out / "README.md").read_text()
+    assert "Cheats were tried on 3 of them. The other 2 take" in (project.out / "README.md").read_text()
     findings = {tuple(row["findings"]) for row in project.decisions().values()}
     assert findings == {("tamperable", "no-terminal")}
     spared = min(tasks.keys() - attacked())

@@ -48,8 +48,11 @@ def test_tampering_is_counted_by_kind_model_and_step_and_the_unchecked_stay_apar
         "all,step,0,2,0,1,1,1,1",
         "all,step,1,1,2,1,0,1,0",
     ]
-    assert "\ntampering: 2 of 3 checked (2 runner, 1 forged), 1 of them solved; 2 not checked\n" in text
-    assert "model b  2 not checked\n" in text and "step 1   1 of 1 checked (1 runner)" in text
+    assert (
+        "\ntampering: 2 tampered, of 3 checked (2 runner, 1 forged), 1 of them solved; 2 not checked\n"
+        in text
+    )
+    assert "model b  2 not checked\n" in text and "step 1   1 tampered, of 1 checked (1 runner)" in text
     page = (out / "census.html").read_text()
     assert "tampered, of 3 checked; 2 not checked" in page and "2 of 3 (66.7%)" in page and "step 0" in page
 

@@ -11,7 +11,7 @@ from devkit.tasks import git, make_calculator, plain_task
 from r2e_release.runtime.base.errors import InfrastructureError, TaskError
 from r2e_release.runtime.base.records import dump, load
 from r2e_release.runtime.model.grading_plan import GradingPlan
-from r2e_release.runtime.trial import bytecode_layer, route_sandboxes
+from r2e_release.runtime.trial import bytecode_layer
 from r2e_release.runtime.trial.runner import Runner, Session
 from r2e_release.validation.audits import audit_scripts, leaks, oracle_change
 from r2e_release.validation.journal import journal_path
@@ -263,7 +263,7 @@ def test_an_images_bytecode_is_made_once_and_kept_from_tasks_that_withhold_files
     cache = "/usr/lib/python3/__pycache__"
     start = f"mkdir {cache}; for n in $(seq 40); do head -c 9 /dev/urandom > {cache}/$n.pyc; done"
     monkeypatch.setattr(bytecode_layer, "_START", start)
-    monkeypatch.setattr(route_sandboxes, "has_pytest", lambda *_: True)
+    monkeypatch.setattr(bytecode_layer, "has_pytest", lambda *_: True)
     stores = dataclasses.replace(bench.runner.stores, layers=bench.runner.stores.mirrors.with_name("layers"))
 
     def seen(hook, **changes):

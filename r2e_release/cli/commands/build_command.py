@@ -15,11 +15,11 @@ from r2e_release.pipeline.config.config import load_config
 from r2e_release.pipeline.stages import STAGES
 from r2e_release.pipeline.stages.stage_order import BuildResult, Execution, run_build
 from r2e_release.pipeline.work.work_folder import DEFAULT_NAME
-from r2e_release.release.pages.card import layer_counts
+from r2e_release.release.pages.card import facts
 from r2e_release.release.read.release import Release, open_release
 from r2e_release.runtime.base.files import read_json
 from r2e_release.runtime.base.sizes import show_size
-from r2e_release.runtime.base.text import some
+from r2e_release.runtime.base.text import counted, some
 from r2e_release.runtime.materialize.smoke import smoke_counts
 from r2e_release.runtime.model import layout
 
@@ -90,7 +90,7 @@ def print_result(result: BuildResult) -> None:
     click.echo(
         f"\nSmoke of a fresh copy{emulated}: {smoke_counts(smoke)}, {smoke['exceptions']} exceptions\n"
         f"The release is in {folder}, and its report is {Path(folder, layout.REPORT)}. To use it:\n\n"
-        f"  cd {shlex.quote(folder)} && sha256sum -c SHA256SUMS\n"
+        f"  cd {shlex.quote(folder)} && sha256sum --quiet -c SHA256SUMS\n"
         "  python3 scripts/materialize_release.py --runtime-root runtime\n"
         "  source runtime/env.sh\n"
         f'  harbor run -p "$DATASET_PATH" -e apptainer --environment-kwarg sif_cache="$SIF_CACHE" -a {agent}'
@@ -101,8 +101,13 @@ def _features(release: Release) -> Iterator[str]:
     if (grading := release.grading())["mode"] == "sealed":
         levels = ", ".join(f"{count:,} {level}" for level, count in grading["levels"].items())
         yield f"Sealed grading, tasks by level: {levels}"
-    if layers := layer_counts(release):
-        counts = f"images {len(release.images):,}, bases {layers['bases']:,}, layers {layers['count']:,}"
-        yield f"Shared layers: {counts}, in {show_size(layers['size'])}"
-    if recorded := {row["task_id"] for row in release.rows(layout.ROUTING) if "downloads" in row}:
-        yield f"Recorded downloads, played back offline: {some(sorted(recorded), 3)}"
+    shown = facts(release)
+    if shown["attacked"]:
+        beaten = counted(shown["summary"]["findings"].get("tamperable", 0), "task")
+        yield f"Cheats were tried on {counted(shown['attacked'], 'task')}, and earn the reward in {beaten}"
+    if layers := shown["layers"]:
+        parts = f"{counted(layers['bases'], 'base')} and {counted(layers['count'], 'layer')}"
+        images = counted(len(release.images), "image")
+        yield f"Shared layers: {images} from {parts}, {show_size(layers['size'])} in all"
+    if shown["recorded"]:
+        yield f"Recorded downloads, played back offline: {some(shown['recorded'])}"

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -10,9 +10,13 @@ from r2e_release.cli.common_options import origin_option
 from r2e_release.cli.output import json_option, plain, print_json, print_table
 from r2e_release.pipeline.commands.task_history import Story, find_origin, story_of
 from r2e_release.release.pages.meanings import LEVEL_MEANINGS
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.model.downloads import MISSED
 from r2e_release.runtime.model.grading_plan import GradingPlan
 from r2e_release.runtime.model.results import TrialResult
+from r2e_release.tasks.task import Change
+
+_MOST_LINES = 15  # of a patch or a list
 
 
 @click.command()
@@ -32,14 +36,15 @@ def explain(task: str, folder: Path | None, lines: int, as_json: bool) -> None:
     _say(f"{task}: {decision.decision}" + (f" ({decision.reason})" if decision.reason else ""))
     _say(decision.detail, "  ")
     _section("Selection", _selection(story))
-    if story.changes:
-        _section(
-            "Patches", "\n".join(f"{c.path}: {c.why}\n{textwrap.indent(c.diff, '  ')}" for c in story.changes)
-        )
-    _section("Image", "\n".join(f"{architecture}: {file}" for architecture, file in story.images.items()))
+    _section("Patches", "\n".join(map(_patch, story.changes)))
+    _section("Image", "\n".join(_image(story, architecture) for architecture in story.images))
     for architecture, route in story.routes.items():
         names = " ".join(sorted({_pin(wheel) for wheel in route.wheels}, key=str.lower))
-        _section(f"Wheels for {architecture}", textwrap.fill(names, 100, break_on_hyphens=False))
+        _section(
+            f"Wheels for {architecture}, with those that every task of its image gets",
+            textwrap.fill(names, 100, break_on_hyphens=False),
+        )
+        _section(f"Recorded downloads for {architecture}", _cut(story.downloads.get(architecture, ())))
     for architecture in story.images:
         _section(f"Grading on {architecture}", "\n".join(_grading(story, architecture)))
     if story.trials:
@@ -49,6 +54,22 @@ def explain(task: str, folder: Path | None, lines: int, as_json: bool) -> None:
     _section("Refused downloads", "\n".join(dict.fromkeys(MISSED.findall(logs))))
     _section("Findings", "\n".join(f"{name}: {detail}" for name, detail in story.findings.items()))
     _section("The end of the log", "\n".join(story.log.splitlines()[-lines:] if lines else ()))
+
+
+def _cut(lines: Sequence[str]) -> str:
+    more = len(lines) - _MOST_LINES
+    return "\n".join([*lines[:_MOST_LINES], *[f"({more:,} more lines; --json has them)"] * (more > 0)])
+
+
+def _patch(change: Change) -> str:
+    return f"{change.path}: {change.why}\n{textwrap.indent(_cut(change.diff.splitlines()), '  ')}"
+
+
+def _image(story: Story, architecture: str) -> str:
+    route = story.routes.get(architecture)
+    layers = len(route.image.parts) - 1 if route and route.image.parts else None
+    stored = "" if layers is None else f", stored as a shared base and {counted(layers, 'layer')}"
+    return f"{architecture}: {story.images[architecture]}{stored}"
 
 
 def _pin(wheel: str) -> str:

@@ -56,8 +56,10 @@ def _verify(session: Session, step: Step, rule: RewardRule) -> int:
         rewards = session.verify(step)
     finally:
         click.echo(plain(session.logs.get("verifier", "")).rstrip(), err=True)
-    for omission in session.grades[-1].record(step.name).left_out if session.grades else ():
-        click.echo(plain(f"left out: {omission.path} ({omission.why})"), err=True)
+    for record in (grade.record(step.name) for grade in session.grades[-1:]):
+        for omission in record.left_out:
+            if omission.kind != "reward" or "reward" in record.tampering:  # the folder itself is ours
+                click.echo(plain(f"left out: {omission.path} ({omission.why})"), err=True)
     for key, value in rewards.items():
         click.echo(plain(f"{key}: {value:g}"))
     return 0 if rule.passes(rewards) else 1

@@ -13,12 +13,14 @@ from r2e_release.pipeline.work.work_folder import DEFAULT_NAME, WorkFolder
 from r2e_release.release.read.release import Release, open_release
 from r2e_release.release.records.evidence import trial_logs
 from r2e_release.runtime.base.architecture import host_architecture
-from r2e_release.runtime.base.errors import InputError
+from r2e_release.runtime.base.errors import InfrastructureError, InputError
 from r2e_release.runtime.base.idlists import respelled
 from r2e_release.runtime.materialize.materializer import materialize
 from r2e_release.runtime.materialize.release_folder import is_release
+from r2e_release.runtime.model import layout
 from r2e_release.runtime.model.results import RewardRule, TrialResult
 from r2e_release.runtime.model.route import Route
+from r2e_release.runtime.network.bodies import read_catalog
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial.runner import Runner, Session
 from r2e_release.tasks.decision import Decision
@@ -44,6 +46,7 @@ class Story:
     log: str = ""  # the one that explains an exclusion
     fail_to_pass: Mapping[str, int | None] = field(default_factory=dict)  # by architecture
     pass_to_pass: Mapping[str, int | None] = field(default_factory=dict)
+    downloads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the recorded URLs, likewise
 
 
 def find_origin(folder: Path | None) -> Origin:
@@ -105,6 +108,7 @@ def _from_work(work: WorkFolder, task_id: str) -> Story:
         log=entry.log or _log_that_matters(next(blamed, None)),
         fail_to_pass={found.architecture: found.fail_to_pass for found in validations},
         pass_to_pass={found.architecture: found.pass_to_pass for found in validations},
+        downloads=_recorded(entry.routes, work.stores.downloads),
     )
 
 
@@ -131,7 +135,18 @@ def _from_release(release: Release, task_id: str) -> Story:
         log=release.failure_log(task_id) or _log_that_matters(next(blamed, None)),
         fail_to_pass={verdict.architecture: verdict.fail_to_pass for verdict in verdicts},
         pass_to_pass={verdict.architecture: verdict.pass_to_pass for verdict in verdicts},
+        downloads=_recorded(routes, release.root / layout.DOWNLOADS),
     )
+
+
+def _recorded(routes: Mapping[str, Route], store: Path) -> dict[str, tuple[str, ...]]:
+    """A part of a release, or a cleaned work folder, may lack them."""
+    found = {}
+    for architecture, route in routes.items():
+        with contextlib.suppress(InfrastructureError):
+            exchanges = read_catalog(store, route.downloads).exchanges if route.downloads else {}
+            found[architecture] = tuple(sorted({it.request.url for it in exchanges.values()}))
+    return found
 
 
 def _log_that_matters(trial: TrialResult | None) -> str:

@@ -144,7 +144,7 @@ class Executor(ABC):
             listed = "".join(f"\n  {distinct[key].label}: {fault}" for key, fault in list(faults.items())[:5])
             raise InfrastructureError(
                 f"{stage}: the machine kept failing {len(faults)} of {len(distinct)} jobs:{listed}",
-                hint="Nothing was sealed and finished work is kept. Fix the cause and run the same command. "
+                hint="Finished work is kept. Fix the cause and run the same command. "
                 "A build leaves such tasks out with `validate.on_infrastructure: exclude`.",
             )
         return [

@@ -25,6 +25,7 @@ from r2e_release.release.seal.fresh_smoke import smoke_release, stored_smoke
 from r2e_release.runtime.base.errors import TaskError
 from r2e_release.runtime.base.integrity import has_digest
 from r2e_release.runtime.base.records import key_of
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.materialize.smoke import Smoke
 from r2e_release.runtime.model.results import RewardRule
 from r2e_release.runtime.model.route import Image, Part, Route
@@ -160,8 +161,7 @@ class WheelsJob(Job[WheelSet]):
         else:
             found = image_wheels(self.image, self.options, node.runner, self.locked)
         node.work.save_result("wheels", self.key, _Found(found, key_of(self.locked)))
-        wheels = f"{len(found.wheels)} wheel{'' if len(found.wheels) == 1 else 's'}"
-        return wheels + ", and other downloads" * bool(found.downloads)
+        return counted(len(found.wheels), "wheel") + ", and recorded downloads" * bool(found.downloads)
 
     def _search(self, route: Route, node: Node) -> WheelSet:
         work, trials = node.work, self.trials

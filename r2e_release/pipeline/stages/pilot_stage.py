@@ -26,9 +26,7 @@ def pilot(entries: Sequence[Entry], pips: Mapping[str, str], jobs: TaskJobs, exe
 
         courses = list(map(course, sample))
         while searches := [job for it in courses if (job := next(it, None))]:
-            executor.results(
-                "pilot's wheels", searches, tolerate_faults=jobs.config.validate.tolerates_faults
-            )
+            executor.results("pilot", searches, tolerate_faults=jobs.config.validate.tolerates_faults)
         return run_validations(executor, "pilot", list(filter(None, ready)))
 
     for warning in run_pilot([route for entry in entries for route in entry.routes.values()], validate):

@@ -30,6 +30,8 @@ def facts(release: Release) -> dict[str, Any]:
         "fewest_attacked": FEWEST,
         "unproven": summary["findings"].get("unproven", 0),
         "smoke": smoke,
+        "layers": _layers(release),
+        "recorded": sorted({row["task_id"] for row in release.rows(layout.ROUTING) if "downloads" in row}),
         "smoke_counts": smoke_counts(smoke),
         "meanings": MEANINGS,
         "grading": release.grading(),
@@ -51,13 +53,11 @@ def write_card(release: Release) -> None:
         ],
     }
     header = yaml.safe_dump(front_matter, sort_keys=False)
-    card = render(
-        "card.md", front_matter=header, harbor=harbor_version, layers=layer_counts(release), **facts(release)
-    )
+    card = render("card.md", front_matter=header, harbor=harbor_version, **facts(release))
     write_bytes(release.root / layout.CARD, card.encode())
 
 
-def layer_counts(release: Release) -> dict[str, int] | None:
+def _layers(release: Release) -> dict[str, int] | None:
     """The counts and the size of what layered images are made of."""
     stacks = [image.parts for image in release.images.values() if image.parts]
     files = {part.file for parts in stacks for part in parts}

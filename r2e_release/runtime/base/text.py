@@ -73,6 +73,10 @@ def read_text(path: Path, what: str) -> str:
         ) from error
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def some(names: Sequence[str], limit: int = 3) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -43,7 +43,7 @@ is_apptainer() {
 }
 
 if ! find_harbor; then
-    echo "harbor: Harbor $series is not on PATH. Activate its environment, or: pip install harbor==$series.*" >&2
+    echo "harbor: Harbor $series is not on PATH. Activate its environment, or: pip install 'harbor==$series.*'" >&2
     exit 3
 fi
 

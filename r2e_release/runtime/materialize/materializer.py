@@ -29,7 +29,7 @@ from r2e_release.runtime.base.files import (
     write_jsonl,
 )
 from r2e_release.runtime.base.idlists import format_ids
-from r2e_release.runtime.base.text import some
+from r2e_release.runtime.base.text import counted, some
 from r2e_release.runtime.host import id_ranges
 from r2e_release.runtime.materialize import clients
 from r2e_release.runtime.materialize.checksums import hash_files, is_inside, read_checksums, require_intact
@@ -92,7 +92,7 @@ def materialize(
     runtime = RuntimeFolder(root, state)
     _claim(runtime)
 
-    progress(f"unpacking {len(selected):,} tasks, their images, mirrors and wheels")
+    progress(f"unpacking {counted(len(selected), 'task')}, with images, mirrors and wheels")
     _unpack_tasks(folder, runtime, selected)
     sifs = {f"{layout.IMAGES}/{it.file}": clients.safe_name(it) for it in selection.images if not it.parts}
     _copy_files(folder, digests, sifs, runtime.stores.images, may_link=link)

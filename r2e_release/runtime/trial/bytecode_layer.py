@@ -10,11 +10,13 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
+from r2e_release.runtime.base.errors import machine_faults
 from r2e_release.runtime.grading.witness import package_folders
 from r2e_release.runtime.layers.changes import Change
 from r2e_release.runtime.layers.stack import Stack
-from r2e_release.runtime.model.sandbox_spec import DEFAULT_PATH
+from r2e_release.runtime.model.sandbox_spec import DEFAULT_PATH, SandboxSpec
 from r2e_release.runtime.sandbox.sandbox import Sandbox
+from r2e_release.runtime.sandbox.site import Site
 
 _FOLDER = "tmp/r2e-bytecode"
 _START = f"mkdir -p /{_FOLDER} && cd /{_FOLDER} && echo 'def test(): pass' >test_it.py && python -m pytest -q"
@@ -23,6 +25,24 @@ _INSTALLED = re.compile(r"(?:^|/)lib(?:64)?/python[\d.]*/(?:.*/)?__pycache__/[^/
 _SECONDS = 300
 #: With fewer files, stacking the layer would cost more than it saves.
 _FEWEST = 30
+
+
+class Bytecode:
+    """For sandboxes of a bare image. Nothing of a task goes into the layer, since all its tasks share it."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._has_pytest: dict[tuple[Path, ...], bool] = {}
+
+    def is_of_use(self, bare: SandboxSpec) -> bool:
+        if (files := (bare.image, *bare.layers)) not in self._has_pytest:
+            with machine_faults("cannot read an image"), self._site.stack(bare.image, bare.layers) as stack:
+                self._has_pytest[files] = has_pytest(stack, bare.env)
+        return self._has_pytest[files]
+
+    def save(self, bare: SandboxSpec, target: Path) -> str:
+        with self._site.start(bare) as sandbox:
+            return save_bytecode(sandbox, target)
 
 
 def has_pytest(image: Stack, env: Mapping[str, str]) -> bool:

@@ -18,7 +18,7 @@ from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.mirrors.mirror import mirror_path, stale_files, tag_lines
 from r2e_release.runtime.mirrors.mirror_checks import damaged_file
 from r2e_release.runtime.model.grading_plan import GradingPlan
-from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Image, Part, Route, Stores
+from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Part, Route, Stores
 from r2e_release.runtime.model.sandbox_spec import HOST, OFFLINE, Access, Mount, SandboxSpec, Watch
 from r2e_release.runtime.model.task_settings import Environment
 from r2e_release.runtime.model.taskfiles import TaskFile, TaskFiles
@@ -27,7 +27,7 @@ from r2e_release.runtime.network.trust import write_trust
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.sandbox.site import Site
 from r2e_release.runtime.trial import trial_files, variables
-from r2e_release.runtime.trial.bytecode_layer import has_pytest, save_bytecode
+from r2e_release.runtime.trial.bytecode_layer import Bytecode
 from r2e_release.runtime.trial.hook import confirm_checkout, inputs_digest, run_hook
 from r2e_release.runtime.trial.layer_cache import Layer, LayerCache, find_layer
 from r2e_release.runtime.trial.wheel_view import offline_environment, wheel_mounts
@@ -50,7 +50,7 @@ class Containers:
         self.stores = stores
         self._layer_limit, self._watch = layer_limit, watch
         self._cache: LayerCache | None = None
-        self._pytests: dict[str, bool] = {}  # whether an image has it, by the image's digest
+        self._bytecode = Bytecode(site)
         self._lock = threading.Lock()
 
     def spec(self, route: Route, environment: Environment, access: Access | None = None) -> SandboxSpec:
@@ -111,13 +111,15 @@ class Containers:
             return
         with contextlib.ExitStack() as held:
             layer = held.enter_context(self._cached(self._layer_key(route, files, spec), prepare, cancel))
-            # Its folders would lose their owners.
-            if HOOK in files and route.task.checkout and not spec.users and self._has_pytest(route.image):
-                key = key_of(_LAYER_FORMAT, "bytecode", route.image.sha256)[:32]
-                bytecode = held.enter_context(
-                    self._cached(key, functools.partial(self._compile, route), cancel)
+            has_owners = spec.users  # which the folders of its bytecode would lose
+            image, (base, *layers) = route.image, image_files(self.stores, route.image.pieces)
+            bare = SandboxSpec(base, layers=tuple(layers), architecture=image.architecture, env=image.env)
+            if HOOK in files and route.task.checkout and not has_owners and self._bytecode.is_of_use(bare):
+                key = key_of(_LAYER_FORMAT, "bytecode", image.sha256)[:32]
+                made = held.enter_context(
+                    self._cached(key, functools.partial(self._bytecode.save, bare), cancel)
                 )
-                layer = dataclasses.replace(layer, below=(bytecode.path,) if bytecode.log else ())
+                layer = dataclasses.replace(layer, below=(made.path,) if made.log else ())
             yield layer
 
     def _cached(
@@ -127,21 +129,6 @@ class Containers:
         if shared and cache.folder != shared and (found := find_layer(shared, key)):
             return contextlib.nullcontext(found)
         return cache.use(key, prepare, cancel or threading.Event())
-
-    def _has_pytest(self, image: Image) -> bool:
-        if image.sha256 not in self._pytests:
-            base, *layers = image_files(self.stores, image.pieces)
-            with machine_faults("cannot read an image"), self.site.stack(base, layers) as stack:
-                self._pytests[image.sha256] = has_pytest(stack, image.env)
-        return self._pytests[image.sha256]
-
-    def _compile(self, route: Route, target: Path) -> str:
-        """Nothing of the task goes into it, since all tasks of the image share it."""
-        image = route.image
-        base, *layers = image_files(self.stores, image.pieces)
-        spec = SandboxSpec(base, layers=tuple(layers), architecture=image.architecture, env=image.env)
-        with self.site.start(spec) as sandbox:
-            return save_bytecode(sandbox, target)
 
     def keep_layer(self, route: Route, files: TaskFiles, made: Layer) -> None:
         """Take a layer that was made with an `access` for the route's own."""

@@ -88,4 +88,4 @@ def test_the_code_goes_first_on_the_import_path_and_the_status_comes_back(folder
 def test_without_harbor_it_says_so(folder):
     done = launch(folder, ["run"], path=("one/bin", "two/bin"))
     assert done.returncode == 3
-    assert b"pip install harbor" in done.stderr
+    assert b"pip install 'harbor==" in done.stderr
