@@ -34,6 +34,7 @@ class KeeperClient:
         self._scratch = scratch
         self._bell = bell
         self._ids = "all" if all_ids else "one"
+        self._circle = _circle() + self._ids
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._emulators: dict[str, Message] = {}
@@ -79,8 +80,12 @@ class KeeperClient:
     @contextlib.contextmanager
     def mounted(self, file: Path, program: Path) -> Iterator[tuple[Path, Path]]:
         """The mount's folder as the keeper's processes see it, and as this one does."""
-        circle = _circle() + self._ids
-        request = {"do": "mount", "file": str(file.absolute()), "program": str(program), "circle": circle}
+        request = {
+            "do": "mount",
+            "file": str(file.absolute()),
+            "program": str(program),
+            "circle": self._circle,
+        }
         lease, answer = self._ask(request)
         with lease:
             yield Path(answer["folder"]), Path(f"/proc/{answer['keeper']}/root{answer['folder']}")

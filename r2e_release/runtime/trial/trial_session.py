@@ -235,19 +235,14 @@ class _Script:
 
     def run(self, sandbox: Sandbox, timeout: float | None) -> ExecResult:
         """The result's `stdout` is the log."""
-        command = f"({self.path}) > {self.log} 2>&1; status=$?; cat {self.log}; exit $status"
-        result = sandbox.exec(
-            command,
-            env=self.env,
-            user=self.user,
-            timeout=timeout,
-            merge_output=True,
-            output_limit=2 * LOG_LIMIT,
-        )
-        if result.timed_out:
-            log = sandbox.exec(["cat", self.log], cwd="/", timeout=60, output_limit=2 * LOG_LIMIT).stdout
-            return replace(result, stdout=log)
-        return result
+        command, most = f"({self.path}) > {self.log} 2>&1", 2 * LOG_LIMIT
+        result = sandbox.exec(command, env=self.env, user=self.user, timeout=timeout, merge_output=True)
+        log = sandbox.read_file(self.log, most) or b""
+        if len(log) == most:  # its end matters too
+            log = sandbox.exec(
+                ["cat", self.log], cwd="/", user=self.user, timeout=60, output_limit=most
+            ).stdout
+        return replace(result, stdout=result.stdout + log)
 
 
 def _of(step: Step) -> str:
