@@ -147,11 +147,8 @@ class _Search:
 
     def _run_arms(self, rule: RewardRule, sequel: Sequel | None) -> Iterator[Run]:
         """The hook runs once for both arms."""
-        route, files, access = (
-            dataclasses.replace(self._route, users=self._users),
-            self._files,
-            self._lookout.access,
-        )
+        route = dataclasses.replace(self._route, users=self._users)
+        files, access = self._files, self._lookout.access
         graders = {
             path: it for path, it in files.items() if not path.startswith(("solution/", "setup_files/"))
         }

@@ -68,10 +68,8 @@ class Lookout:
         def traffic(logs: Iterable[str]) -> Traffic:
             self._index.check()
             failed = failed_installs(itertools.chain(self.pip_lines(start), logs))
-            lacked, asked = (
-                frozenset(map(required_project, failed)),
-                (Counter(self._index.pages) - pages).keys(),
-            )
+            lacked = frozenset(map(required_project, failed))
+            asked = (Counter(self._index.pages) - pages).keys()
             had = {normal_name(it) for line in self.pip_lines(start) for it in _SATISFIED.findall(line)}
             got = self.access.network != "none" or self._taken() != taken or asked - lacked - had
             return Traffic(bool(got), lacked, was_cut_off=not lacked <= asked)

@@ -10,6 +10,7 @@ from r2e_release.cli.output import json_option, plain, print_json
 from r2e_release.release.read import release_checks
 from r2e_release.rollouts.export.export_layout import is_export
 from r2e_release.runtime.base.errors import GateError
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.materialize.checksums import read_checksums
 
 
@@ -36,6 +37,6 @@ def verify(release: Path, as_json: bool) -> None:
         click.echo(f"OK: {len(read_checksums(release)):,} files, and the manifests agree")
     if problems:
         raise GateError(
-            f"{release} has {len(problems):,} problem{'s' if len(problems) > 1 else ''}",
+            f"{release} has {counted(len(problems), 'problem')}",
             hint="Download or copy missing and changed files again, and move extra ones away.",
         )

@@ -14,6 +14,7 @@ from r2e_release.runtime.base.errors import GateError, InputError, MachineError,
 from r2e_release.runtime.base.files import write_json
 from r2e_release.runtime.base.harbor_version import INSTALL_COMMAND, SERIES
 from r2e_release.runtime.base.idlists import read_ids, respelled
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.materialize.checksums import read_checksums
 from r2e_release.runtime.materialize.materializer import materialize
 from r2e_release.runtime.materialize.runtime_folder import RuntimeFolder
@@ -112,7 +113,7 @@ def _run(release: Path, options: argparse.Namespace) -> None:
     if options.smoke or smoke_ids is not None:
         _smoke(runtime, smoke_ids, options)
     state, count = runtime.state, len(runtime.task_ids())
-    print(f"Ready: {count:,} task{'s' if count > 1 else ''} of {state.name} for {state.architecture}. Next:")
+    print(f"Ready: {counted(count, 'task')} of {state.name} for {state.architecture}. Next:")
     print(f"  # It needs Harbor {SERIES}: {INSTALL_COMMAND}")
     print(f"  source {shlex.quote(str(runtime.root / 'env.sh'))}")
     agent = "oracle" if any(route.task.has_solution for route in runtime.routes()) else "nop"

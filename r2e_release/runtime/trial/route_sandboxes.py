@@ -18,7 +18,7 @@ from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.mirrors.mirror import mirror_path, stale_files, tag_lines
 from r2e_release.runtime.mirrors.mirror_checks import damaged_file
 from r2e_release.runtime.model.grading_plan import GradingPlan
-from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Part, Route, Stores
+from r2e_release.runtime.model.route import HOOK, MIRRORS_MOUNT, OFFLINE_APT, Image, Part, Route, Stores
 from r2e_release.runtime.model.sandbox_spec import HOST, OFFLINE, Access, Mount, SandboxSpec, Watch
 from r2e_release.runtime.model.task_settings import Environment
 from r2e_release.runtime.model.taskfiles import TaskFile, TaskFiles
@@ -111,16 +111,21 @@ class Containers:
             return
         with contextlib.ExitStack() as held:
             layer = held.enter_context(self._cached(self._layer_key(route, files, spec), prepare, cancel))
-            has_owners = spec.users  # which the folders of its bytecode would lose
-            image, (base, *layers) = route.image, image_files(self.stores, route.image.pieces)
-            bare = SandboxSpec(base, layers=tuple(layers), architecture=image.architecture, env=image.env)
-            if HOOK in files and route.task.checkout and not has_owners and self._bytecode.is_of_use(bare):
-                key = key_of(_LAYER_FORMAT, "bytecode", image.sha256)[:32]
-                made = held.enter_context(
-                    self._cached(key, functools.partial(self._bytecode.save, bare), cancel)
-                )
-                layer = dataclasses.replace(layer, below=(made.path,) if made.log else ())
+            # With real users, the folders of its bytecode would lose their owners.
+            if HOOK in files and route.task.checkout and not spec.users:
+                layer = dataclasses.replace(layer, below=self._bytecode_of(route.image, cancel, held))
             yield layer
+
+    def _bytecode_of(
+        self, image: Image, cancel: threading.Event | None, held: contextlib.ExitStack
+    ) -> tuple[Path, ...]:
+        base, *layers = image_files(self.stores, image.pieces)
+        bare = SandboxSpec(base, layers=tuple(layers), architecture=image.architecture, env=image.env)
+        if not self._bytecode.is_of_use(bare):
+            return ()
+        key = key_of(_LAYER_FORMAT, "bytecode", image.sha256)[:32]
+        made = held.enter_context(self._cached(key, functools.partial(self._bytecode.save, bare), cancel))
+        return (made.path,) if made.log else ()
 
     def _cached(
         self, key: str, prepare: Callable[[Path], str], cancel: threading.Event | None

@@ -283,10 +283,12 @@ class SlurmExecutor(Executor):
         Shares are sized as if the whole queue were free for all `total` jobs, or a single free place would
         get all of the work. Each fills its array task's CPUs, because a site bills idle ones too.
         """
+        if room <= 0:
+            return
         count = math.ceil(len(free) / math.ceil(total / self._options.max_queued))
-        count = max(1, min(count, len(free) // self._width(run))) if room > 0 else 0
+        count = max(1, min(count, len(free) // self._width(run)))
         shares = [free[index::count] for index in range(min(room, count))]
-        size = min(run.array_size, slurm_client.max_array_size()) if shares else 1
+        size = min(run.array_size, slurm_client.max_array_size())
         for start in range(0, len(shares), size):
             self._submit_array(run, shares[start : start + size])
 

@@ -49,10 +49,8 @@ def supervise(nursery: socket.socket, container: Mapping[str, int], bell: int, l
             request, (file,) = channel.receive(nursery)
     except ConnectionError:
         return
-    caller, supervisor = (
-        socket.socket(fileno=file),
-        Supervisor(load(RootPlan, request["plan"]), request["cgroup"], init),
-    )
+    caller = socket.socket(fileno=file)
+    supervisor = Supervisor(load(RootPlan, request["plan"]), request["cgroup"], init)
     last: channel.Message = {}
     try:
         supervisor.start(container, caller)
