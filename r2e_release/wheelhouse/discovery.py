@@ -173,7 +173,7 @@ class _Search:
             yield Run.of(self._runner.run(route, files, arm, access=access, layer=layer))
 
     def _keep_layer(self, offline: Route) -> None:
-        """A hook that fetched nothing need not run again."""
+        """A hook that would go the same way offline need not run again."""
         if self._hook and self._hook[1].is_as_offline(offline.wheels):
             self._runner.keep_layer(
                 dataclasses.replace(offline, users=self._users), self._files, self._hook[0]

@@ -26,14 +26,17 @@ _SATISFIED = re.compile(r"Requirement already (?:satisfied|up-to-date): ([\w.-]+
 class Traffic:
     """What one run had from outside."""
 
-    got_something: bool
+    got_something: bool  # besides `took`
+    took: frozenset[str] = frozenset()  # the wheels that pip downloaded
     lacked: frozenset[str] = frozenset()  # the projects that it could not install
     was_cut_off: bool = False  # it lacked one for which the index was never asked
 
     def is_as_offline(self, wheels: Iterable[str]) -> bool:
-        return not (self.got_something or self.was_cut_off) and self.lacked.isdisjoint(
-            map(project_of, wheels)
-        )
+        """`wheels` must leave pip no choice: of each project that it needed, just the file that it took."""
+        needed = self.lacked | set(map(project_of, self.took))
+        offered = {wheel.rpartition("/")[2] for wheel in wheels if project_of(wheel) in needed}
+        is_forced = offered == self.took and len(offered) == len(needed - self.lacked)
+        return is_forced and not (self.got_something or self.was_cut_off)
 
 
 class Lookout:
@@ -63,7 +66,8 @@ class Lookout:
         A look at a project's page counts for nothing where the installer then found that it had the
         newest version, or that there is none to install.
         """
-        start, pages, taken = self._log.stat().st_size, Counter(self._index.pages), self._taken()
+        start, pages = self._log.stat().st_size, Counter(self._index.pages)
+        sent_before, contacts = len(self._index.sent), self._contacts()
 
         def traffic(logs: Iterable[str]) -> Traffic:
             self._index.check()
@@ -71,10 +75,17 @@ class Lookout:
             lacked = frozenset(map(required_project, failed))
             asked = (Counter(self._index.pages) - pages).keys()
             had = {normal_name(it) for line in self.pip_lines(start) for it in _SATISFIED.findall(line)}
-            got = self.access.network != "none" or self._taken() != taken or asked - lacked - had
-            return Traffic(bool(got), lacked, was_cut_off=not lacked <= asked)
+            sent = self._index.sent[sent_before:]
+            took = frozenset(file for file, _ in sent)
+            got = (
+                self.access.network != "none"
+                or self._contacts() != contacts
+                or not all(by_pip and file.endswith(".whl") for file, by_pip in sent)
+                or asked - lacked - had - set(map(project_of, took))
+            )
+            return Traffic(bool(got), took, lacked, was_cut_off=not lacked <= asked)
 
         return traffic
 
-    def _taken(self) -> int:
-        return self._index.files_sent + (self._recorder.contacts if self._recorder else 0)
+    def _contacts(self) -> int:
+        return self._recorder.contacts if self._recorder else 0

@@ -7,18 +7,21 @@ certificates and credentials stay outside, and pip and uv of any age resolve as 
 from __future__ import annotations
 
 import contextlib
+import functools
 import html
 import re
 import secrets
 import socketserver
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from r2e_release.network.index_client import Link, host_upstream
 from r2e_release.runtime.base.errors import ReleaseError
@@ -43,9 +46,9 @@ class RecordingIndex:
 
     def __init__(self, store: Path, only: Iterable[Pin] | None = None) -> None:
         self.store = store
-        self._listed = re.compile("")
+        self._is_listed: Callable[[Link], bool] = lambda link: True
         self.pages: Counter[str] = Counter()  # the requests for each project
-        self.files_sent = 0
+        self.sent: list[tuple[str, bool]] = []  # each file, and whether it was pip that asked
         #: Each download, and the `X.Y` of the Pythons that it was for.
         self.taken: dict[Pin, set[str]] = defaultdict(set)
         self._only = None if only is None else {pin.file: pin for pin in only}
@@ -89,9 +92,13 @@ class RecordingIndex:
         return Access("none" if relayed else "host", (relay,) if relayed else (), (no_wheels,), env)
 
     def list_only(self, python: str, architecture: str) -> None:
-        """Leave the wheels for other platforms and Pythons out of its pages: pip is slow to pass them by."""
+        """Leave the files for other platforms and Pythons out of its pages: pip is slow to pass them by."""
         interface = rf"none|abi3|cp{python.replace('.', '')}[a-z]*|(?:pypy|graalpy)\w+"
-        self._listed = re.compile(rf"-(?:{interface})-(?:any|[^-]*linux\w*_{architecture}[^-]*)\.whl$")
+        fitting = re.compile(rf"-(?:{interface})-(?:any|[^-]*linux\w*_{architecture}[^-]*)\.whl$")
+        self._is_listed = lambda link: (
+            _may_run_on(python, link.requires_python or "")
+            and bool(fitting.search(link.file) or not link.file.endswith(".whl"))
+        )
 
     def check(self) -> None:
         if self._fault:
@@ -115,12 +122,11 @@ class RecordingIndex:
             if self._open:
                 self.pages[project] += 1
                 if pin:
-                    self.files_sent += 1
+                    self.sent.append((pin.file, client.startswith("pip/")))
                     self.taken[pin].update(_CLIENT_PYTHON.findall(client))
         if pin:
             return self.store / pin.path
-        shown = (it for name, it in links.items() if not name.endswith(".whl") or self._listed.search(name))
-        return _page(shown) if links and not file else HTTPStatus.NOT_FOUND
+        return _page(filter(self._is_listed, links.values())) if links and not file else HTTPStatus.NOT_FOUND
 
     def _links(self, project: str) -> dict[str, Link]:
         if self._only is None:
@@ -134,6 +140,15 @@ class RecordingIndex:
             return replace(wheel_store.download(self.store, host_upstream(), link), uploaded=link.uploaded)
         wheel_store.restore(self.store, host_upstream, self._only[link.file])
         return self._only[link.file]
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_run_on(python: str, requirement: str) -> bool:
+    """Whether any release of the Python `X.Y` meets it. pip ignores a requirement that it cannot read."""
+    try:
+        return any(SpecifierSet(requirement).filter(f"{python}.{patch}" for patch in range(40)))
+    except InvalidSpecifier:
+        return True
 
 
 def _page(links: Iterable[Link]) -> bytes:

@@ -59,7 +59,8 @@ class _SearchingRunner(Runner):
         # A sealed trial that went wrong may have ended before it asked for all that a plain one does.
         if (went_well or (arm == searched and "verify" in trial.phases)) and not traffic.was_cut_off:
             self.runs.append((searched, Run.of(trial)))
-        if not (went_well and traffic.is_as_offline(route.wheels)):  # so no exclusion rests on it
+        # No exclusion rests on a search, and no arm that was given a file.
+        if not went_well or traffic.took or not traffic.is_as_offline(route.wheels):
             raise _NoTrial
         return trial
 

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from r2e_release.runtime.model.route import Image
 from r2e_release.runtime.trial.runner import Runner
 from r2e_release.runtime.trial.wheel_view import project_of
+from r2e_release.wheelhouse.install_failures import failed_installs
 from r2e_release.wheelhouse.recording_index import RecordingIndex
 from r2e_release.wheelhouse.sdists import with_built_wheels
 from r2e_release.wheelhouse.wheel_set import WheelSet
 from r2e_release.wheelhouse.wheelhouse_options import WheelhouseOptions
 from r2e_release.wheelhouse.workshop import Workshop
 
-BRIDGE = ("asciinema", "chardet", "fastapi", "uv", "uvicorn")
+#: pip stops at the first that it lacks, and old Pythons have no uv.
+BRIDGE = ("uv", "asciinema", "chardet", "fastapi", "uvicorn")
 # Old Pythons need a few pure sdists. These two would take a Rust compiler.
 _BRIDGE_OPTIONS = ("--prefer-binary", "--only-binary", "uv,pydantic-core")
 
@@ -54,6 +56,10 @@ def _download(
     """The files of all requirements together, or else of each that works alone; and those that don't."""
     if (files := workshop.run("download", python, *options, *requirements)) is not None:
         return set(files), ()
+    lacked = set(failed_installs([workshop.complaints]))
+    if 0 < len(others := [text for text in requirements if text not in lacked]) < len(requirements):
+        found, failed = _download(workshop, python, others, *options)
+        return found, tuple(text for text in requirements if text in lacked or text in failed)
     alone = {text: workshop.run("download", python, *options, text) for text in requirements}
     failed = tuple(text for text, files in alone.items() if files is None)
     return {file for files in alone.values() for file in files or ()}, failed

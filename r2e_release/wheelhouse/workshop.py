@@ -22,6 +22,7 @@ class Workshop:
     """A context manager. Its commands are those of workshop.sh."""
 
     sandbox: Sandbox
+    complaints = ""  # of the latest command
 
     def __init__(self, image: Image, runner: Runner, index: RecordingIndex) -> None:
         self._image, self._runner, self._index = image, runner, index
@@ -47,8 +48,8 @@ class Workshop:
         command = ["sh", "-c", _SCRIPT.read_text(), _SCRIPT.name, *arguments]
         result = self.sandbox.exec(command, timeout=_SECONDS)
         self._index.check()
-        if result.status != 0 and not result.timed_out:
-            complaints = result.stderr.decode(errors="replace")
-            if fault := blame.machine_fault(result.status, complaints, online=False):
-                raise InfrastructureError(f"pip failed in {self._image.file} because {fault}")
+        self.complaints = result.stderr.decode(errors="replace")
+        has_failed = result.status != 0 and not result.timed_out
+        if has_failed and (fault := blame.machine_fault(result.status, self.complaints, online=False)):
+            raise InfrastructureError(f"pip failed in {self._image.file} because {fault}")
         return result.stdout.decode(errors="replace").splitlines() if result.status == 0 else None

@@ -27,6 +27,19 @@ def test_many_tasks_cost_one_lookup_and_one_download(index, tmp_path):
     assert index.requests == ["simple/shared", f"files/{file}"]
 
 
+@pytest.mark.parametrize(
+    ("python", "is_listed"),
+    [(None, True), (">=3.6.2", True), ("<3.6.1", True), ("3.x", True), (">=3.7", False), ("!=3.6.*", False)],
+)
+def test_a_page_for_one_python_has_all_that_any_of_its_releases_could_take(
+    index, tmp_path, python, is_listed
+):
+    file = index.add_wheel("shared", "1.0", python=python)
+    with RecordingIndex(tmp_path) as recorder:
+        recorder.list_only("3.6", "x86_64")
+        assert (file in requests.get(f"{recorder.url()}shared/").text) == is_listed
+
+
 def test_only_the_runs_own_address_is_served(index, tmp_path):
     index.add_wheel("shared", "1.0")
     with RecordingIndex(tmp_path) as recorder:

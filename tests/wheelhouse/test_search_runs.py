@@ -1,9 +1,13 @@
 """Runs of the wheel search that serve as trials, and those that must not."""
 
+import dataclasses
+
 import pytest
 
 from devkit.tasks import plain_task
+from r2e_release.runtime.model.task_trees import read_tree
 from r2e_release.runtime.trial import route_sandboxes, trial_session
+from r2e_release.runtime.trial.runner import Runner
 from r2e_release.validation.grading_options import PLAIN, GradingOptions
 from r2e_release.validation.validate_options import ValidateOptions
 from r2e_release.validation.validator import validate_task
@@ -19,12 +23,16 @@ READS_A_PAGE = (
     'python3 -c "import os, urllib.request as web; '
     "web.urlopen(os.environ['PIP_INDEX_URL'].rstrip('/') + '/spare/')\""
 )
+TAKES_A_FILE = READS_A_PAGE.replace("/spare/", "/spare/spare-1.0-py3-none-any.whl")
 
 
 @pytest.fixture
 def build(bench, index, tmp_path, monkeypatch):
     """Searches and then validates, as a build does. Gives the verdict, the wheels and what ran where."""
     index.add_wheel("spare", "1.0")
+    index.add_wheel("double", "1.0")
+    index.add_wheel("double", "2.0")
+    index.add_sdist("source", "1.0")
     ran = []
 
     def note(what, sandbox):
@@ -57,9 +65,54 @@ def test_a_task_that_fetches_nothing_runs_one_hook_and_two_verifiers(build, grad
     assert build("pip install absent==1 || true", grading) == (None, [], ran)
 
 
-def test_a_hook_that_fetches_runs_again_offline(build):
-    ran = ["hook online", "hook offline", "verifier online", "verifier online"]
-    assert build("pip install spare") == (None, ["spare"], ran)
+def test_a_hook_whose_pip_takes_only_wheels_runs_once(build):
+    ran = ["hook online", "verifier online", "verifier online"]
+    assert build("pip install spare double") == (None, ["double", "spare"], ran)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "pip install source",
+        "pip install double==1.0 && pip install --upgrade double",
+        "pip install --no-index spare; pip install spare",
+        f"{TAKES_A_FILE} || true",
+    ],
+    ids=["an sdist", "two versions", "a failure first", "another client"],
+)
+def test_a_hook_that_could_go_otherwise_offline_runs_again(build, hook):
+    reason, _, ran = build(hook)
+    assert (reason, ran) == (None, ["hook online", "hook offline", "verifier online", "verifier online"])
+
+
+def test_a_hook_runs_again_once_a_verifier_adds_a_version_of_its_wheel(build):
+    reason, _, ran = build("pip install double", check=f"pip install double==1.0 && {GREETED}")
+    assert (reason, ran[-3:]) == (None, ["hook offline", "verifier offline", "verifier offline"])
+
+
+def test_a_verifier_that_takes_the_hooks_wheel_again_is_tried_offline(build):
+    reason, _, ran = build("pip install spare", check=f"pip install --force-reinstall spare && {GREETED}")
+    assert (reason, ran[-2:]) == (None, ["verifier offline"] * 2)
+
+
+def test_the_layer_that_is_kept_has_the_files_that_the_hook_leaves_offline(bench, index, tmp_path):
+    index.add_wheel("spare", "1.0", ["needed<2"])
+    for version in ("0.9", "1.0", "2.0"):
+        index.add_wheel("needed", version)
+    files = plain_task(hook=f"# {tmp_path}\npip install --no-compile spare")
+    found = find_wheels(bench.route(files), files, bench.runner, sequel=Sequel(()))
+    route, site = with_wheels(bench.route(files), found, ()), bench.runner.site
+    elsewhere = Runner(site, dataclasses.replace(bench.runner.stores, layers=tmp_path / "layers"))
+
+    def layer_of(runner):
+        with runner.prepared(route, files) as layer, site.read_only_root(layer.path) as root:
+            tree = read_tree(root)
+        return "http://" in layer.log, {path: it for path, it in tree.items() if not path.endswith(".pyc")}
+
+    (was_online, kept), (is_online, fresh) = layer_of(bench.runner), layer_of(elsewhere)
+    assert (was_online, is_online) == (True, False)
+    assert kept == fresh
+    assert any("needed-1.0.dist-info" in path for path in kept)
 
 
 def test_what_only_nop_fetches_is_found_and_both_arms_then_run_offline(build):
