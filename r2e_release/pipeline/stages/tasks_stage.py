@@ -69,7 +69,7 @@ def patched(selection: Selection, cache: TaskCache, options: ValidateOptions) ->
         """One object for equal records: thousands of tasks have a few plans and settings between them."""
         return cast(T, known.setdefault((type(record), json.dumps(dump(record))), record))
 
-    entries, plans, installing, verifiers = [], {}, set(), {}
+    entries, plans, installing, verifiers, bases = [], {}, set(), {}, {}
     for decision in (decision for decision in selection.decisions if decision.decision == "selected"):
         task = cache.prepared(decision.task_id)
         entries.append(Entry(decision, replace(task.info, settings=shared(task.info.settings))))
@@ -81,4 +81,7 @@ def patched(selection: Selection, cache: TaskCache, options: ValidateOptions) ->
             installing.add(decision.task_id)
         if task.verifier:
             verifiers[decision.task_id] = task.verifier
-    return Patched(entries, plans, frozenset(installing), frozenset(spared_at_first(verifiers, options)))
+            its_plans = (plan for some in task.plans.values() for plan in some.values())
+            bases[decision.task_id] = frozenset(name for plan in its_plans for name in plan.references)
+    spared = spared_at_first(verifiers, bases, options)
+    return Patched(entries, plans, frozenset(installing), frozenset(spared))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import heapq
 import os
 import posixpath
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from more_itertools import map_reduce
+from more_itertools import interleave_longest, map_reduce, take
 
 from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.grading.guards import has_test_name
@@ -28,15 +27,16 @@ _PROGRAMS = (".py", ".js", ".mjs", ".rb", ".pl")
 PRESUMED = "it was not attacked itself, but each attacked task with the same verifier gave way"
 
 
-def spared_at_first(verifiers: Mapping[str, str], options: ValidateOptions) -> set[str]:
-    """`verifiers` are by task. A defence is known only after the arms, so the sample starts from these."""
+def spared_at_first(
+    verifiers: Mapping[str, str], bases: Mapping[str, Hashable], options: ValidateOptions
+) -> set[str]:
+    """Both are by task. A defence is known only after the arms, so the sample starts from these."""
     if options.attacks == "all" or "tamperable" in options.exclude_findings:
         return set()
     spared: set[str] = set()
-    for ids in map_reduce(verifiers, verifiers.get).values():
-        spared |= {it for it in ids if int(key_of(it), 16) % ONE_IN} - set(
-            heapq.nsmallest(FEWEST, ids, key_of)
-        )
+    for ids in map_reduce(sorted(verifiers, key=key_of), verifiers.get).values():
+        first = take(FEWEST, interleave_longest(*map_reduce(ids, bases.get).values()))
+        spared |= {it for it in ids if int(key_of(it), 16) % ONE_IN and it not in first}
     return spared
 
 

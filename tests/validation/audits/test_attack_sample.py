@@ -52,11 +52,19 @@ def test_each_base_is_in_the_sample():
 
 def test_the_first_sample_grows_with_the_pool_unless_all_are_wanted():
     verifiers = {**{f"task-{number}": "common" for number in range(3200)}, "odd": "own"}
-    spared = attack_sample.spared_at_first(verifiers, ValidateOptions())
+    spared = attack_sample.spared_at_first(verifiers, {}, ValidateOptions())
     assert "odd" not in spared
     assert 70 < len(verifiers) - len(spared) < 140
     for options in (ValidateOptions(attacks="all"), ValidateOptions(exclude_findings=("tamperable",))):
-        assert not attack_sample.spared_at_first(verifiers, options)
+        assert not attack_sample.spared_at_first(verifiers, {}, options)
+
+
+def test_the_first_sample_has_a_rare_base_in_place_of_a_third_task_of_the_usual_one():
+    verifiers = dict.fromkeys("abcdefghi", "common")
+    for rare in verifiers:
+        spared = attack_sample.spared_at_first(verifiers, {rare: "old"}, ValidateOptions())
+        assert rare not in spared
+        assert len(spared) == 6
 
 
 def test_a_verifier_is_its_scripts_and_graders_and_not_its_tests():
