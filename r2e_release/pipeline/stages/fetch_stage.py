@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +12,7 @@ from r2e_release.images.bases.base_store import fetch_base, replacement_of, reso
 from r2e_release.images.bases.references import split_platform
 from r2e_release.images.dockerfile.clones import ImageClone
 from r2e_release.images.image_options import ImageOptions
+from r2e_release.images.pins import BasePin
 from r2e_release.mirrors.clone_store import fetch_clone
 from r2e_release.mirrors.commits import check_not_solved, fetch_commits, held_commits
 from r2e_release.mirrors.mirror_options import MirrorOptions
@@ -180,8 +181,10 @@ def _base(
         progress.note(f"an earlier build could not get the base image {reference}; {RETRY_HINT}")
         return failure
     try:
-        if pin is None or (asked == "file" and os.path.exists(stand_in)):
-            found = resolve_base(reference, architecture, options)
+        is_here = asked == "file" and os.path.exists(stand_in)
+        if pin is None or is_here:
+            resolve = partial(resolve_base, reference, architecture, options)
+            found = _pin_once(stand_in, name, resolve, work) if is_here else resolve()
             if found != pin:
                 lock.stale(f"the base image {reference} is new or has changed")
             pin = found
@@ -191,3 +194,13 @@ def _base(
     except TaskError as error:
         return remember_failure(work, key, error)
     return LockedBase(asked, pin)
+
+
+def _pin_once(file: str, name: str, resolve: Callable[[], BasePin], work: WorkFolder) -> BasePin:
+    """A base's file can take gigabytes, so it is read again only after the kernel has noted a change."""
+    status = os.stat(file)
+    version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    path = work.prepared / f"base-{key_of(name, file, version)[:32]}.json"
+    if not (pin := read_record(path, BasePin)):
+        write_record(path, pin := resolve())
+    return pin

@@ -17,6 +17,7 @@ from devkit.builds import COMMAND, Project
 from devkit.dockerfiles import plan
 from devkit.tasks import make_calculator, make_repository, plain_task, write_folder
 from devkit.tiny import repository_task
+from r2e_release.images.bases import base_files
 from r2e_release.pipeline.config.config import load_config
 from r2e_release.pipeline.executors import jobs
 from r2e_release.pipeline.executors.jobs import Failure, ImageJob
@@ -64,6 +65,22 @@ def test_a_changed_base_file_is_seen_under_any_spelling_of_its_reference(project
         fetched(project, lock="frozen")
     fetched(project)
     assert read_lock(project.folder / LOCK_NAME).bases != before
+
+
+def test_a_base_file_is_read_again_only_after_a_change_even_one_that_keeps_its_size_and_time(
+    project, monkeypatch
+):
+    base, read, pin_file = project.folder / "base.tar", [], base_files.pin_file
+    monkeypatch.setattr(base_files, "pin_file", lambda *it: read.append(it[0]) or pin_file(*it))
+    fetched(project)
+    fetched(project, lock="frozen")
+    assert read == [base]
+    before = base.stat()
+    write_base(base, "two")
+    os.utime(base, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert base.stat().st_size == before.st_size
+    with pytest.raises(GateError, match="stale"):
+        fetched(project, lock="frozen")
 
 
 def test_a_commit_that_came_later_is_not_missing_once_the_clone_is_left_behind(project):
