@@ -106,6 +106,9 @@ class TaskRun:
             self.journal = replace(self.journal, change=replace(self.journal.change, steps=()))
 
     def note(self, trial: TrialResult) -> None:
+        """A hook that ran ahead of the trials counts towards the set-up of the next one."""
+        if (seconds := self.runner.take_hook_seconds(self.route)) > trial.phases.get("setup", 0.0):
+            trial = replace(trial, phases={**trial.phases, "setup": seconds})
         profile = self.journal.profile
         if not (profile and profile.emulated):  # one emulated trial makes the evidence emulated
             profile = self.runner.site.profile(trial.architecture)

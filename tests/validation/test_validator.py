@@ -14,6 +14,7 @@ from r2e_release.runtime.model.grading_plan import GradingPlan
 from r2e_release.runtime.trial import bytecode_layer
 from r2e_release.runtime.trial.runner import Runner, Session
 from r2e_release.validation.audits import audit_scripts, leaks, oracle_change
+from r2e_release.validation.grading_options import GradingOptions
 from r2e_release.validation.journal import journal_path
 from r2e_release.validation.validation import Validation
 from r2e_release.wheelhouse.wheel_set import WheelSet, stored_path
@@ -62,6 +63,14 @@ def test_nothing_finished_is_repeated(bench, task):
         "nop",
         "tamper",
     ]
+
+
+@pytest.mark.parametrize("mode", ["plain", "sealed"])
+def test_the_first_trial_has_the_hooks_time_though_the_hook_ran_ahead(bench, task, tmp_path, mode):
+    files = task(hook=f"sleep 0.5 # {tmp_path}")
+    with bench.runner.layer_of(*bench.route(files)):
+        pass
+    assert bench.validate(files, grading=GradingOptions(mode), audits=False).trials[0].phases["setup"] >= 0.5
 
 
 def test_an_oracle_that_passes_only_sometimes_is_flaky(bench, task, monkeypatch):

@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import subprocess
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from r2e_release.runtime.base.errors import GateError, InfrastructureError, MachineError
-from r2e_release.runtime.base.files import read_json, remove, write_json
+from r2e_release.runtime.base.files import read_json, read_jsonl, remove, write_json
 from r2e_release.runtime.base.integrity import read_record, write_record
 from r2e_release.runtime.base.process import describe_status, run
 from r2e_release.runtime.base.records import key_of, load
@@ -114,7 +114,7 @@ def _trial_paths(release: ReleaseFolder, cache: Path) -> Mapping[str, Mapping[st
     routes = [route for name in release.architectures for route in release.routes(name)]
     mirrors = map(read_pins, release.root.glob(f"{layout.MIRRORS}/*/*.json"))
     tags = {pins.repository.lower(): key_of(pins.tags) for pins in mirrors if pins.tags}
-    chosen = set(choose_tasks(routes))
+    chosen = set(choose_tasks(routes, _proof_seconds(release)))
     places: dict[str, dict[str, Path]] = {name: {} for name in release.architectures}
     for route in routes:
         if route.task.task_id in chosen:
@@ -122,6 +122,15 @@ def _trial_paths(release: ReleaseFolder, cache: Path) -> Mapping[str, Mapping[st
             name = f"task-{key_of(common, keyed)[:32]}.json"
             places[route.image.architecture][route.task.task_id] = cache / name
     return places
+
+
+def _proof_seconds(release: ReleaseFolder) -> Mapping[str, float]:
+    """By task: how long its hook and its first arms took in validation."""
+    seconds: dict[str, float] = defaultdict(float)
+    for row in read_jsonl(release.root / layout.TRIALS):
+        if row["attempt"] == 1 and row["arm"].removeprefix("sealed-") in ("oracle", "nop"):
+            seconds[row["task_id"]] += sum(row["phases"].values())
+    return seconds
 
 
 def _isolation(hidden: Sequence[Path], fresh: Path) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 from r2e_release.runtime.base.records import dump, key_of
@@ -16,6 +17,7 @@ from r2e_release.runtime.model.sandbox_spec import Profile
 
 SMOKE_FILE = "smoke.json"  # in a runtime folder
 _LOG_LINES = 8
+_QUICK_SECONDS = 4
 
 
 def smoke_groups(routes: Sequence[Route]) -> list[set[str]]:
@@ -39,15 +41,21 @@ def smoke_counts(document: Mapping[str, Any]) -> str:
     return counts + (f" ({unproven} unproven, with no oracle)" if unproven else "")
 
 
-def choose_tasks(routes: Iterable[Route]) -> tuple[str, ...]:
+def choose_tasks(
+    routes: Iterable[Route], seconds: Mapping[str, float] = MappingProxyType({})
+) -> tuple[str, ...]:
     """One task for each repository, family of images and level of grading, up to `MOST_SAMPLES`.
 
     Levels come first, and then the largest groups. In a group, one with downloads and many wheels leads,
-    since it has the most to miss. Then ids alone decide, so the choice outlasts a change to other tasks.
+    since it has the most to miss. Then come the `seconds` of each task, to the nearest doubling, and then
+    ids, so the choice outlasts a change to other tasks.
     """
-    ranked = sorted(
-        routes, key=lambda route: (not route.downloads, -len(route.wheels), key_of(route.task.task_id))
-    )
+
+    def rank(route: Route) -> tuple[bool, int, int, str]:
+        slowness = int(seconds.get(route.task.task_id, 0) / _QUICK_SECONDS).bit_length()
+        return not route.downloads, -len(route.wheels), slowness, key_of(route.task.task_id)
+
+    ranked = sorted(routes, key=rank)
     members: dict[str, list[str]] = defaultdict(list)
     for route, groups in zip(ranked, smoke_groups(ranked)):
         for group in groups:

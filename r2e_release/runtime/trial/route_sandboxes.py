@@ -51,6 +51,7 @@ class Containers:
         self._layer_limit, self._watch = layer_limit, watch
         self._cache: LayerCache | None = None
         self._bytecode = Bytecode(site)
+        self._hook_seconds: dict[tuple[str, str], float] = {}
         self._lock = threading.Lock()
 
     def spec(self, route: Route, environment: Environment, access: Access | None = None) -> SandboxSpec:
@@ -145,6 +146,10 @@ class Containers:
         key = self._layer_key(route, files, self.spec(route, route.task.settings.environment))
         with self._layers().use(key, copy, threading.Event()):
             pass
+
+    def take_hook_seconds(self, route: Route) -> float:
+        """How long its layer last took to make here. Only the first to ask is told."""
+        return self._hook_seconds.pop((route.task.sha256, route.image.sha256), 0.0)
 
     def _layer_key(self, route: Route, files: TaskFiles, spec: SandboxSpec) -> str:
         task = route.task
@@ -251,7 +256,7 @@ class Containers:
     def _prepare(
         self, route: Route, files: TaskFiles, spec: SandboxSpec, cancel: threading.Event | None, target: Path
     ) -> str:
-        mirror = self._mirror(route)
+        mirror, began = self._mirror(route), time.perf_counter()
         if mirror and (
             damaged := damaged_file(mirror) or next((mirror / name for name in stale_files(mirror)), None)
         ):
@@ -268,6 +273,7 @@ class Containers:
                 else ""
             )
             sandbox.save_layer(target)
+        self._hook_seconds[route.task.sha256, route.image.sha256] = round(time.perf_counter() - began, 4)
         return log
 
     def _mirror(self, route: Route) -> Path | None:

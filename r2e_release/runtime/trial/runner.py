@@ -34,6 +34,7 @@ class Runner:
         self.stores = stores
         self._containers = Containers(site, stores, layer_limit, watch="ids")
         self.keep_layer = self._containers.keep_layer
+        self.take_hook_seconds = self._containers.take_hook_seconds
         self.has_real_users = self._containers.has_real_users
 
     @contextlib.contextmanager

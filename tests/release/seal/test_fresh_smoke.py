@@ -21,8 +21,10 @@ from r2e_release.release.seal.fresh_smoke import smoke_release, stored_smoke
 from r2e_release.release.seal.seal import seal_release
 from r2e_release.release.write.release_writer import write_release
 from r2e_release.runtime.base.errors import GateError
-from r2e_release.runtime.base.files import read_json
+from r2e_release.runtime.base.files import read_json, read_jsonl, write_jsonl
+from r2e_release.runtime.materialize.checksums import write_checksums
 from r2e_release.runtime.materialize.smoke import choose_tasks
+from r2e_release.runtime.model import layout
 from r2e_release.runtime.model.route import Route, TaskInfo
 from r2e_release.tasks.formats.task_reader import read_task
 from r2e_release.tasks.patch.patches import patch_task
@@ -76,6 +78,28 @@ def test_the_choice_covers_each_repository_and_image_whatever_the_order(tmp_path
     assert passed_over.task.task_id in choose_tasks(with_wheels)
     assert {"t7", "t11"} <= set(chosen) and len(chosen) <= 5
     assert {int(name[1:]) % 3 for name in chosen} == {0, 1, 2}
+
+
+def test_of_tasks_with_as_much_to_miss_a_much_quicker_one_is_chosen(tmp_path):
+    images = {"environment": store_image(tmp_path, b"image")}
+    routes = [Route(TaskInfo(name, "", "a/a"), images) for name in "abc"]
+    (first,) = choose_tasks(routes)
+    assert choose_tasks(routes, {**dict.fromkeys("abc", 70), first: 90}) == (first,)
+    assert choose_tasks(routes, {**dict.fromkeys("abc", 70), first: 140}) != (first,)
+    routes = [dataclasses.replace(it, wheels=("a.whl",) * (it.task.task_id == first)) for it in routes]
+    assert choose_tasks(routes, {first: 140}) == (first,)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("slow", "quick"), [("plain", "other"), ("other", "plain")])
+def test_a_smoke_goes_by_the_times_in_the_releases_trials(runnable, tmp_path, slow, quick):
+    folder = runnable(tmp_path / "release", other=plain_task(instruction="Greet."))
+    rows = list(read_jsonl(folder / layout.TRIALS))
+    write_jsonl(
+        folder / layout.TRIALS, (row | {"phases": {"setup": 60 * (row["task_id"] == slow)}} for row in rows)
+    )
+    write_checksums(folder)
+    assert {trial.task_id for trial in smoke_release(folder, tmp_path / "cache").trials} == {"calc", quick}
 
 
 @pytest.mark.system
