@@ -27,7 +27,7 @@ from r2e_release.runtime.sandbox.keeper.supervisor import supervise
 from r2e_release.runtime.sandbox.root.root_plan import RootPlan
 from r2e_release.runtime.sandbox.traffic import channel
 
-_START_MILLISECONDS = 10  # a spare that is made sooner slows the start that is under way
+_START_MILLISECONDS = 4  # a spare that is made sooner slows the start that is under way
 _ENDED = "the container that holds the sandboxes ended as it started"
 
 

@@ -19,13 +19,14 @@ from r2e_release.runtime.host import cpus, linux
 from r2e_release.runtime.host.gauges import is_real_root
 from r2e_release.runtime.host.scratch import remove_tree
 from r2e_release.runtime.model.downloads import Door
-from r2e_release.runtime.sandbox.keeper import doors, neighbours, worker
+from r2e_release.runtime.sandbox.keeper import doors, neighbours
 from r2e_release.runtime.sandbox.keeper.mounted_folders import mount_tmpfs, take_back
 from r2e_release.runtime.sandbox.keeper.observer import Observer
 from r2e_release.runtime.sandbox.keeper.overlays import mount_overlay
 from r2e_release.runtime.sandbox.keeper.quota import DiskQuota, MemoryQuota, Quota
 from r2e_release.runtime.sandbox.keeper.sandbox_init import Init, Kind
 from r2e_release.runtime.sandbox.keeper.warden import Warden
+from r2e_release.runtime.sandbox.keeper.worker import IdleWorker
 from r2e_release.runtime.sandbox.root import root_plan
 from r2e_release.runtime.sandbox.root.finishing import finish_root, pass_owners_up
 from r2e_release.runtime.sandbox.root.root_plan import RootPlan
@@ -37,20 +38,21 @@ _CLOSE_SECONDS = 0.1  # between looks at a sandbox that is close to using up a s
 
 
 def supervise(nursery: socket.socket, container: Mapping[str, int], bell: int, likely: Kind) -> None:
-    """It is forked ahead of its sandbox, and makes namespaces of the `likely` kind while it waits."""
+    """It is forked ahead of its sandbox, and makes a worker and namespaces of the `likely` kind meanwhile."""
     linux.set_title("r2e-supervisor")
     linux.prctl(linux.SET_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    init = None
+    init = idle = None
     with contextlib.suppress(OSError, ReleaseError):  # the start will try again, and say why
         init = Init(container, likely)
+        idle = IdleWorker()
     try:
         with nursery:
             request, (file,) = channel.receive(nursery)
     except ConnectionError:
         return
     caller = socket.socket(fileno=file)
-    supervisor = Supervisor(load(RootPlan, request["plan"]), request["cgroup"], init)
+    supervisor = Supervisor(request, init, idle)
     last: channel.Message = {}
     try:
         supervisor.start(container, caller)
@@ -69,14 +71,16 @@ class Supervisor:
     _warden: Warden
     _tracker: Tracker
 
-    def __init__(self, plan: RootPlan, cgroup: str | None, init: Init | None) -> None:
-        self._plan = plan
-        self._cgroup = cgroup
+    def __init__(self, request: channel.Message, init: Init | None, idle: IdleWorker | None) -> None:
+        self._request = request
+        self._plan = plan = load(RootPlan, request["plan"])
+        self._cgroup: str | None = request["cgroup"]
         self._stubs = Stubs(plan.root)
         self._init = init
         self._held: list[int] = []  # descriptors that end with the processes
         self._namespaces: dict[str, int] = {}
-        self._workers: set[int] = set()
+        self._idle = idle
+        self._workers = {idle.pid} if idle else set()
         self._server: subprocess.Popen[bytes] | None = None  # of a root on fuse-overlayfs
         self._quota = Quota(plan.folder, plan.shares.scratch)
         self._cpus: list[int] = []
@@ -194,13 +198,16 @@ class Supervisor:
 
     def _add_worker(self, file: int) -> None:
         self._workers = {pid for pid in self._workers if not os.waitpid(pid, os.WNOHANG)[0]}
-        namespaces = list(self._namespaces.values())
-        ours, theirs = socket.socketpair()
-        work = functools.partial(worker.work, file, theirs, namespaces, self._cgroup, self._plan, self._cpus)
-        with theirs:
-            self._workers.add(linux.fork(work, [file, theirs.fileno(), *namespaces]))
-        os.close(file)
-        with ours, contextlib.suppress(ConnectionError):
+        idle, self._idle = self._idle, None
+        # One that was forked ahead may be dead, and lacks this process's /proc, which a lister reads.
+        if idle and (idle.pid not in self._workers or self._plan.order):
+            idle.line.close()
+            idle = None
+        worker = idle or IdleWorker()
+        self._workers.add(worker.pid)
+        with worker.line as ours, socket.socket(fileno=file) as caller, contextlib.suppress(ConnectionError):
+            post = {**self._request, "cpus": self._cpus}
+            channel.send(ours, post, [caller.fileno(), *self._namespaces.values()])
             for listener in channel.receive(ours)[1] if self._plan.watch else ():
                 self._listeners.add(listener)
                 self._events.register(listener, select.EPOLLIN)

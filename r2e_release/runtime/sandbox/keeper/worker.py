@@ -21,6 +21,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from r2e_release.runtime.base.architecture import host_architecture
+from r2e_release.runtime.base.records import load
 from r2e_release.runtime.host import linux, rlimits, seccomp
 from r2e_release.runtime.host.gauges import kernel_version
 from r2e_release.runtime.host.id_ranges import IDS
@@ -44,23 +45,29 @@ def filter_of(plan: RootPlan, *, watched: bool) -> bytes:
     return _filter(ip_sockets=plan.network != "no-sockets", real_users=plan.users == "real", watch=watch)
 
 
-def work(
-    file: int,
-    observer: socket.socket,
-    namespaces: Sequence[int],
-    cgroup: str | None,
-    plan: RootPlan,
-    cpus: Sequence[int],
-) -> None:
-    """If the plan has a watch, `observer` is sent the descriptor on which its commands' calls arrive."""
-    caller = socket.socket(fileno=file)
+class IdleWorker:
+    """A child of this process. It can be forked ahead of its sandbox, which it is then told on `line`."""
+
+    def __init__(self) -> None:
+        self.line, theirs = socket.socketpair()
+        with theirs:
+            self.pid = linux.fork(functools.partial(_work, theirs), [theirs.fileno()])
+
+
+def _work(supervisor: socket.socket) -> None:
+    """If the plan has a watch, `supervisor` is sent the descriptor on which its commands' calls arrive."""
+    try:
+        post, (file, *namespaces) = channel.receive(supervisor)
+    except ConnectionError:  # no sandbox needs it
+        return
+    caller, plan, cgroup = socket.socket(fileno=file), load(RootPlan, post["plan"]), post["cgroup"]
     linux.set_title(WORKER_TITLE)
     if plan.order:
         with contextlib.suppress(OSError):  # then folders list as usual, which harms no task
             lister.start(plan.order)
     if cgroup:
         Path(cgroup, "cgroup.procs").write_text("0")
-    _take_limits(plan, cpus)
+    _take_limits(plan, post["cpus"])
     mark = os.getpid() << 24
     linux.prctl(linux.SET_DEATH_SIGNAL, signal.SIGKILL)
     for namespace in namespaces:
@@ -68,8 +75,8 @@ def work(
         os.close(namespace)
     sys.meta_path.clear()  # from here on, an import would load the task's code
     linux.prctl(linux.SET_DUMPABLE, 0)
-    with observer:
-        _install_filter(plan, observer)
+    with supervisor:
+        _install_filter(plan, supervisor)
     linux.keep_task_capabilities()
     with contextlib.suppress(ConnectionError):
         while True:
