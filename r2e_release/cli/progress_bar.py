@@ -30,7 +30,8 @@ class Lines(Progress):
         if total is None:
             self.note(name)
         elif total:
-            self.note(f"{name}: {total - cached} to do" + (f", {cached} done already" if cached else ""))
+            earlier = f", {cached} done in an earlier stage or build" if cached else ""
+            self.note(f"{name}: {total - cached} to do{earlier}")
 
     def advance(self, label: str, outcome: str = "") -> None:
         self._done += 1

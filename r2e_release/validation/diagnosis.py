@@ -184,7 +184,8 @@ def _failing_tests(logs: Logs) -> Iterator[Clue]:
     failed = [test for test in logs.find(_FAILED_TESTS) if not expected_to_fail(test)]
     error = _exception(logs)
     if failed and error and not expected:  # else the error may be one of those that are expected
-        yield Clue(f"tests fail with {error.kind}", f"failing: {listed(failed)} ({error.text})")
+        whose = "one of their errors is " if failed[1:] else ""
+        yield Clue(f"tests fail with {error.kind}", f"failing: {listed(failed)} ({whose}{error.text})")
     elif failed:
         yield Clue("tests fail", f"failing: {listed(failed)}")
     elif passed := [test for test in logs.find(_PASSED_TESTS) if expected_to_fail(test)]:

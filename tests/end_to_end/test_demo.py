@@ -41,6 +41,8 @@ def test_eight_repositories_are_retained_and_each_bad_task_has_its_own_reason(de
     assert "oracle 8/8, nop 0/8, 0 exceptions" in printed
     assert "Sealed grading, tasks by level: 8 isolated\nCheats were tried on " in printed
     assert ", and earn the reward in 0 tasks\nShared layers: 8 images from 1 base and " in printed
+    sizes = re.search(r"(\d+) MiB in all; flat, their bases alone would take (\d+) MiB", printed)
+    assert 4 * int(sizes[1]) < int(sizes[2]) <= 8 * int(sizes[1])
     assert f"Recorded downloads, played back offline: {DOWNLOADER}\n" in printed
     cli("verify", release.root)
 

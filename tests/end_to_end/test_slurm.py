@@ -61,7 +61,7 @@ def test_a_cancelled_array_task_and_a_killed_submitter_change_no_decision(
         cli("status", "--work", project.work)  # time for a second submission, if it were to make one
         assert len(list(project.work.glob("slurm/*/job.sh"))) == submissions
         cluster.run("scancel", running[0])
-        assert any("1 jobs unfinished" in line for line in second.stderr)
+        assert any("1 job unfinished" in line for line in second.stderr)
         gate.touch()
         log = second.communicate()[1]
     assert second.returncode == 0, log

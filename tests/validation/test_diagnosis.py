@@ -34,6 +34,10 @@ def test_the_host_that_was_tried(log):
         ("/tests/test.sh: line 4: uvx: command not found", "missing program uvx"),
         ("\x1b[31mFAILED\x1b[0m t.py::T::test_a[x y] - assert 1 == 2", "failing: t.py::T::test_a[x y]"),
         ("FAIL: test_a (t.T)\nAssertionError: 1 != 2", "failing: test_a (AssertionError: 1 != 2)"),
+        (
+            "E   KeyError: 1\nFAILED t.py::a\nFAILED t.py::b",
+            "failing: t.py::a, t.py::b (one of their errors is KeyError: 1)",
+        ),
         ("".join(f"FAILED t.py::{n}\n" for n in "abcde"), "failing: t.py::a, t.py::b, t.py::c and 2 more"),
         ("===== no tests ran in 0.01s =====", "no tests ran"),
         ("Traceback\n  x\nKeyError: 'a'\nbye", "KeyError: 'a'"),

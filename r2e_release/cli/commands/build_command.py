@@ -85,10 +85,11 @@ def print_result(result: BuildResult) -> None:
         click.echo(f"\n{features}")
     smoke = read_json(result.release / layout.SMOKE)
     emulated = ", with emulated trials" if smoke["emulated"] else ""
+    exceptions = counted(smoke["exceptions"], "exception")
     agent = "oracle" if smoke["oracle_passed"] else "nop"
     folder = min(str(result.release), os.path.relpath(result.release), key=len)
     click.echo(
-        f"\nSmoke of a fresh copy{emulated}: {smoke_counts(smoke)}, {smoke['exceptions']} exceptions\n"
+        f"\nSmoke of a fresh copy{emulated}: {smoke_counts(smoke)}, {exceptions}\n"
         f"The release is in {folder}, and its report is {Path(folder, layout.REPORT)}. To use it:\n\n"
         f"  cd {shlex.quote(folder)} && sha256sum --quiet -c SHA256SUMS\n"
         "  python3 scripts/materialize_release.py --runtime-root runtime\n"
@@ -108,6 +109,8 @@ def _features(release: Release) -> Iterator[str]:
     if layers := shown["layers"]:
         parts = f"{counted(layers['bases'], 'base')} and {counted(layers['count'], 'layer')}"
         images = counted(len(release.images), "image")
-        yield f"Shared layers: {images} from {parts}, {show_size(layers['size'])} in all"
+        size, flat = layers["size"], layers["least_flat_size"]
+        saved = f"; flat, their bases alone would take {show_size(flat)}" if flat > size else ""
+        yield f"Shared layers: {images} from {parts}, {show_size(size)} in all{saved}"
     if shown["recorded"]:
         yield f"Recorded downloads, played back offline: {some(shown['recorded'])}"

@@ -32,6 +32,7 @@ from r2e_release.runtime.base.files import remove
 from r2e_release.runtime.base.integrity import read_record, write_record
 from r2e_release.runtime.base.pool import run_each
 from r2e_release.runtime.base.records import key_of
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.mirrors.mirror import mirror_path
 from r2e_release.runtime.mirrors.mirror_checks import damaged_file
 from r2e_release.runtime.model.route import TaskInfo
@@ -132,7 +133,9 @@ def _mirror(
     missing = {c: found for c in remembered if (found := recall_failure(work, keys[c]))}
     missing = {commit: found for commit, found in missing.items() if not is_doubtful(found.detail)}
     if missing:
-        progress.note(f"{repository}: an earlier build could not get {len(missing)} commits; {RETRY_HINT}")
+        progress.note(
+            f"{repository}: an earlier build could not get {counted(len(missing), 'commit')}; {RETRY_HINT}"
+        )
     unavailable = fetch_commits(work.stores.mirrors, repository, commits - missing.keys(), options)
     for commit, error in unavailable.items():
         missing[commit] = remember_failure(work, keys[commit], error)

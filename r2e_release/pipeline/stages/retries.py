@@ -15,7 +15,7 @@ from r2e_release.runtime.base.errors import GateError
 from r2e_release.runtime.base.files import remove, write_bytes
 from r2e_release.runtime.base.integrity import carries_digest
 from r2e_release.runtime.model.route import Route
-from r2e_release.validation.journal import journal_path, read_journal, write_journal
+from r2e_release.validation.journal import journal_path, read_journal, remove_journal, write_journal
 from r2e_release.validation.site_limits import met_site_limit
 
 #: A loaded or emulated node can cause these in a sound task.
@@ -33,7 +33,7 @@ def forget_doubtful_trials(work: WorkFolder, jobs: Iterable[ValidateJob]) -> Non
             or (reason and _is_unchecked(work, job.route))
             or read_journal(work.trials, job.route).audit_cut_short
         ):
-            remove(journal_path(work.trials, job.route))
+            remove_journal(work.trials, job.route)
         elif found and "unsealed" in found.decision.findings:  # another node may seal it
             write_journal(work.trials, job.route, replace(read_journal(work.trials, job.route), sealing=None))
 
@@ -44,7 +44,7 @@ def forget_trials_on_damage(work: WorkFolder, routes: Iterable[Route]) -> None:
     for route in routes:
         digests = {route.task.sha256, *(image.sha256 for image in route.images.values())}
         if digests & damaged and _is_unchecked(work, route):
-            remove(journal_path(work.trials, route))
+            remove_journal(work.trials, route)
 
 
 def _is_unchecked(work: WorkFolder, route: Route) -> bool:

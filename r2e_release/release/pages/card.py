@@ -61,10 +61,12 @@ def _layers(release: Release) -> dict[str, int] | None:
     """The counts and the size of what layered images are made of."""
     stacks = [image.parts for image in release.images.values() if image.parts]
     files = {part.file for parts in stacks for part in parts}
+    sizes = {file: (release.root / layout.IMAGES / file).stat().st_size for file in files}
     found = {
         "bases": len({parts[0] for parts in stacks}),
         "count": len({part for parts in stacks for part in parts[1:]}),
         "files": len(files),
-        "size": sum((release.root / layout.IMAGES / file).stat().st_size for file in files),
+        "size": sum(sizes.values()),
+        "least_flat_size": sum(sizes[parts[0].file] for parts in stacks),
     }
     return found if stacks else None

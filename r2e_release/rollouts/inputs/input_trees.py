@@ -15,6 +15,7 @@ from typing import IO
 
 from r2e_release.archives.opener import DAMAGE, Tar, decompressed, zstd
 from r2e_release.runtime.base.errors import InputError
+from r2e_release.runtime.base.text import counted
 
 #: A file is parsed and scanned whole, in memory.
 MAX_FILE_BYTES = 1 << 30
@@ -165,7 +166,7 @@ class Archive:
             if archive.has_more:
                 raise tarfile.ReadError("members follow the end mark")
         except DAMAGE:
-            self.fault = f"the archive is truncated or damaged after {len(self._members)} files"
+            self.fault = f"the archive is truncated or damaged after {counted(len(self._members), 'file')}"
             if reading:
                 yield *reading, "truncated with its archive"
 

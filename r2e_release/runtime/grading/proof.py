@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.grading.passed_tests import (
     Passes,
     digest_of,
@@ -91,4 +92,8 @@ def shortfall(proof: Proof, expected: Expectation) -> str:
     if missing:
         return "pytest did not get to the end of its run"
     count = proof.count(expected.reports, witnessed=bool(witnessed))
-    return f"{count} tests passed, and {expected.count} pass for the oracle" if count < expected.count else ""
+    return (
+        f"{counted(count, 'test')} passed, and {expected.count} pass for the oracle"
+        if count < expected.count
+        else ""
+    )

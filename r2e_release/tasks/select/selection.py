@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from r2e_release.runtime.base.errors import GateError, TaskError
 from r2e_release.runtime.base.idlists import composed
+from r2e_release.runtime.base.text import counted
 from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.tasks.decision import Decision
 from r2e_release.tasks.formats.setup_commands import github_name
@@ -121,7 +122,9 @@ def plan_selection(
     if options.buffer is not None:
         buffer = _draw_buffer(decisions, options, options.buffer)
         if len(buffer) < options.buffer:
-            warnings.append(f"select.buffer is {options.buffer}, but only {len(buffer)} tasks can go in it")
+            warnings.append(
+                f"select.buffer is {options.buffer}, but only {counted(len(buffer), 'task')} can go in it"
+            )
         on_checks()
         gone = dict.fromkeys(buffer, TaskError("invalid-task", "it left the source after it was selected"))
         for task_id, files in source.read(buffer):

@@ -32,6 +32,7 @@ from r2e_release.runtime.base.errors import (
 )
 from r2e_release.runtime.base.files import publishing, remove, write_bytes, write_json
 from r2e_release.runtime.base.records import key_of
+from r2e_release.runtime.base.text import counted
 
 _POLL_SECONDS = (0.5, 30.0)  # a tenth of the time waited so far, within these: squeue loads the controller
 _IN_FLIGHT_SECONDS = 20.0  # how long the sbatch of a killed submitter may still be on its way
@@ -243,7 +244,9 @@ class SlurmExecutor(Executor):
         fruitful = watched.fruitful
         lost = [key for key in watched.keys if key in run.open]
         if lost:
-            self.progress.note(f"an array task ended with {len(lost)} jobs unfinished; {shard.log_tail()}")
+            self.progress.note(
+                f"an array task ended with {counted(len(lost), 'job')} unfinished; {shard.log_tail()}"
+            )
         for key in [] if fruitful else lost:  # one more trial within the time limit counts as progress
             if (steps := run.open[key].steps_done(self.work)) > run.steps[key]:
                 run.steps[key], fruitful = steps, True
