@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from r2e_release.wheelhouse.recording_index import RecordingIndex
 _PIP_LOG = "/.r2e-pip.log"
 _LONGEST_LINE = 1 << 16
 _SATISFIED = re.compile(r"Requirement already (?:satisfied|up-to-date): ([\w.-]+)")
+_INSTALLED = re.compile(r"Successfully installed (.*)")
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,25 @@ class Lookout:
             got = (
                 self.access.network != "none"
                 or self._contacts() != contacts
-                or not all(by_pip and file.endswith(".whl") for file, by_pip in sent)
+                or (sent and not self._are_plain_installs(sent, start))
                 or asked - lacked - had - set(map(project_of, took))
             )
             return Traffic(bool(got), took, lacked, was_cut_off=not lacked <= asked)
 
         return traffic
+
+    def _are_plain_installs(self, sent: Sequence[tuple[str, bool]], start: int) -> bool:
+        """Whether each file is a wheel that pip installed, and no other version of its project was.
+
+        Offline, every pip command sees that wheel, even one of a Python for which the index would hide it.
+        """
+        if len(self._index.pythons) > 1 or not all(by_pip and it.endswith(".whl") for it, by_pip in sent):
+            return False
+        taken = {(project_of(file), file.split("-")[1]) for file, _ in sent}
+        lists = (names for line in self.pip_lines(start) for names in _INSTALLED.findall(line))
+        releases = (release.rpartition("-") for names in lists for release in names.split())
+        installed = {(normal_name(name), version) for name, _, version in releases}
+        return taken == {it for it in installed if it[0] in dict(taken)}
 
     def _contacts(self) -> int:
         return self._recorder.contacts if self._recorder else 0

@@ -49,6 +49,7 @@ class RecordingIndex:
         self._is_listed: Callable[[Link], bool] = lambda link: True
         self.pages: Counter[str] = Counter()  # the requests for each project
         self.sent: list[tuple[str, bool]] = []  # each file, and whether it was pip that asked
+        self.pythons: set[str] = set()  # the `X.Y` of all clients
         #: Each download, and the `X.Y` of the Pythons that it was for.
         self.taken: dict[Pin, set[str]] = defaultdict(set)
         self._only = None if only is None else {pin.file: pin for pin in only}
@@ -121,6 +122,7 @@ class RecordingIndex:
         with self._lock:
             if self._open:
                 self.pages[project] += 1
+                self.pythons.update(_CLIENT_PYTHON.findall(client))
                 if pin:
                     self.sent.append((pin.file, client.startswith("pip/")))
                     self.taken[pin].update(_CLIENT_PYTHON.findall(client))

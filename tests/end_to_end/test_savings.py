@@ -1,6 +1,7 @@
-"""What a build spares: attacks on each task of one verifier, and waiting for its slowest image."""
+"""What a build spares: attacks on each task of one verifier, hooks, and waiting for its slowest image."""
 
 import json
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,20 @@ def test_a_sample_of_the_tasks_with_one_verifier_is_attacked_and_the_card_says_s
     assert attacked() == tasks.keys()
     assert {tuple(row["findings"]) for row in project.decisions().values()} == findings
     assert json.loads((project.out / "validation/summary.json").read_text())["attacked"] == 5
+
+
+def test_revalidate_runs_a_hook_offline_on_the_node_that_kept_its_search(tmp_path):
+    hook = f'echo "index: $PIP_INDEX_URL"; command -v pip || true # {tmp_path}'
+    project = make_project(tmp_path, {"task": plain_task(hook=hook)}, base="tiny")
+    project.build()
+    cli("revalidate", project.out, "--out", tmp_path / "again")
+
+    def schemes(folder):
+        with tarfile.open(folder / "logs.tar.gz") as logs:
+            return {logs.extractfile(it).read(11) for it in logs if it.name.endswith("setup.log")}
+
+    assert schemes(project.out / "validation") == {b"index: http"}
+    assert schemes(tmp_path / "again") == {b"index: file"}
 
 
 def test_a_task_is_validated_while_another_tasks_image_is_still_being_built(tmp_path):

@@ -25,6 +25,18 @@ READS_A_PAGE = (
 )
 TAKES_A_FILE = READS_A_PAGE.replace("/spare/", "/spare/spare-1.0-py3-none-any.whl")
 
+AS_AN_OLDER_PYTHON = (
+    "python3 -c 'import os, urllib.request as web; "
+    'page = os.environ["PIP_INDEX_URL"].rstrip("/") + "/spare/"; '
+    """web.urlopen(web.Request(page, headers={"User-Agent": "pip/9 {\\"python\\":\\"3.6.1\\"}"}))'"""
+)
+VENDORED = (
+    "mkdir -p /tmp/vendor /tmp/old/spare-0.5.dist-info && cd /tmp/old/spare-0.5.dist-info && touch RECORD && "
+    r"printf 'Metadata-Version: 2.1\nName: spare\nVersion: 0.5\n' > METADATA && "
+    r"printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' > WHEEL && "
+    "python3 -m zipfile -c /tmp/vendor/spare-0.5-py3-none-any.whl $PWD"
+)
+
 
 @pytest.fixture
 def build(bench, index, tmp_path, monkeypatch):
@@ -77,8 +89,19 @@ def test_a_hook_whose_pip_takes_only_wheels_runs_once(build):
         "pip install double==1.0 && pip install --upgrade double",
         "pip install --no-index spare; pip install spare",
         f"{TAKES_A_FILE} || true",
+        "pip download -d /tmp spare",
+        f"pip install spare && {VENDORED} && pip install --no-index -f /tmp/vendor --target /opt/own spare",
+        f"pip install spare; {AS_AN_OLDER_PYTHON} || true",
     ],
-    ids=["an sdist", "two versions", "a failure first", "another client"],
+    ids=[
+        "an sdist",
+        "two versions",
+        "a failure first",
+        "another client",
+        "not installed",
+        "vendored",
+        "two Pythons",
+    ],
 )
 def test_a_hook_that_could_go_otherwise_offline_runs_again(build, hook):
     reason, _, ran = build(hook)

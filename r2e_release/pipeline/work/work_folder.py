@@ -66,7 +66,9 @@ class WorkFolder:
 
     @property
     def stores(self) -> Stores:
-        return Stores(self.root / "images", self.root / "mirrors", self.root / "wheels")
+        """A layer that a wheel search left must not stand in for the offline hook of a release."""
+        root = self.root
+        return Stores(root / "images", root / "mirrors", root / "wheels", layer_scope=str(root))
 
     @property
     def source_cache(self) -> Path:

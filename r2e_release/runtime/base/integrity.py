@@ -24,11 +24,15 @@ _DIGEST_LINE = b'{"record_sha256": "%b",\n'
 _passed: set[object] = set()
 
 
+def _version(path: Path) -> tuple[int, ...]:
+    found = path.stat()
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
 def passes_once(path: Path, claim: str, test: Callable[[], bool]) -> bool:
     """Whether `test` confirms `claim` about a file. Once it has, only a changed file is read again."""
     try:
-        found = path.stat()
-        check = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, claim)
+        check = (_version(path), claim)
         with turn_at(check):
             if check not in _passed and test():
                 _passed.add(check)
@@ -42,6 +46,13 @@ def has_digest(path: Path, sha256: str) -> bool:
     return bool(sha256) and passes_once(path, sha256, lambda: sha256_file(path).startswith(sha256))
 
 
+def learn_digest(path: Path) -> str:
+    """The file's SHA-256, which `has_digest` then knows without reading it again."""
+    version, digest = _version(path), sha256_file(path)
+    _passed.add((version, digest))
+    return digest
+
+
 def damage(path: Path) -> InfrastructureError:
     return InfrastructureError(f"{path} is missing or damaged", hint=MEND_HINT)
 
@@ -53,9 +64,7 @@ def digest_path(path: Path) -> Path:
 
 def note_digest(private: Path, path: Path) -> None:
     """Call before the finished file `private` is renamed to `path`."""
-    digest = sha256_file(private)
-    write_bytes(digest_path(path), digest.encode())
-    passes_once(private, digest, lambda: True)
+    write_bytes(digest_path(path), learn_digest(private).encode())
 
 
 def has_noted_digest(path: Path) -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from r2e_release.runtime.base.errors import GateError
-from r2e_release.runtime.base.files import sha256_file, write_bytes
-from r2e_release.runtime.base.integrity import passes_once
+from r2e_release.runtime.base.files import write_bytes
+from r2e_release.runtime.base.integrity import learn_digest
 from r2e_release.runtime.base.text import decode
 from r2e_release.runtime.model import layout
 
@@ -70,7 +70,7 @@ def hash_files(root: Path, paths: Iterable[str]) -> dict[str, str | OSError]:
 
     def digest(path: str) -> str | OSError:
         try:
-            return sha256_file(root / path)
+            return learn_digest(root / path)
         except OSError as error:
             return error
 
@@ -135,8 +135,6 @@ def check_checksums(root: Path, *, extras: bool = True, only: Callable[[str], bo
             problems.append(_unread(path, digest))
         elif digest != expected[path]:
             problems.append(Problem("changed", path, _how_changed(root / path)))
-        elif path.startswith(f"{layout.IMAGES}/"):  # so that no sandbox of this process reads it again
-            passes_once(root / path, digest, lambda: True)
     if extras:
         listed = {*expected, layout.CHECKSUMS}
         problems += [Problem("extra", path) for path in own_files(root) if path not in listed]

@@ -111,6 +111,7 @@ class Stores:
     mirrors: Path  # holds <owner>/<name>.git
     wheels: Path
     layers: Optional[Path] = None  # prepared layers; None keeps them on the node's scratch
+    layer_scope: str = ""  # only stores with an equal one share prepared layers
 
     @property
     def downloads(self) -> Path:

@@ -162,6 +162,7 @@ class Containers:
             *(tag_lines(mirror) if mirror else ()),
             *([self.has_real_users(route)] if spec.users else ()),
             *([route.downloads] if spec.access.web else ()),
+            *filter(None, [self.stores.layer_scope]),
         )[:32]
 
     @contextlib.contextmanager
