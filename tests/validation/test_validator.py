@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from devkit.index import PackageIndex
 from devkit.tasks import git, make_calculator, plain_task
 from r2e_release.runtime.base.errors import InfrastructureError, TaskError
 from r2e_release.runtime.base.records import dump, load
@@ -264,6 +265,28 @@ def test_an_image_with_only_busybox_is_audited_and_scanned_once(busybox_bench, m
     with ThreadPoolExecutor(3) as pool:
         assert set(pool.map(validate, range(3))) == {("answer-leak", "no-terminal")}
     assert [path.suffix for path in opened].count(".sif") == 1
+
+
+@pytest.mark.parametrize(
+    ("level", "toml", "warned"),
+    [
+        ("isolated", "", {"agent"}),
+        ("plain", "", {"agent", "verifier"}),
+        ("isolated", '[environment.env]\nPIP_NO_WARN_CONFLICTS = "1"\n', {"setup", "agent", "verifier"}),
+    ],
+)
+def test_pip_looks_for_conflicts_except_in_the_hook_and_a_sealed_verifier(
+    bench, repository_task, level, toml, warned
+):
+    index = PackageIndex()
+    wheels = [index.add_wheel("needy", "1.0", ["spare>1"]), index.add_wheel("spare", "1.0")]
+    extra = {f"setup_files/{name}": index.files[name] for name in wheels}
+    install = "pip install --force-reinstall /setup_files/spare*"
+    hook = f"pip install --no-deps /setup_files/needy* && {install}"
+    files = repository_task(toml, hook=hook, solve=install, check=install, extra=extra)
+    logs = bench.runner.run(*bench.route(files, grading=GradingPlan(level)), "oracle").logs
+    assert {name for name, log in logs.items() if "installed spare" in log} == {"setup", "agent", "verifier"}
+    assert {name for name, log in logs.items() if "which is incompatible" in log} == warned
 
 
 def test_an_images_bytecode_is_made_once_and_kept_from_tasks_that_withhold_files(

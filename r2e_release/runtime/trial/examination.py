@@ -24,6 +24,7 @@ from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.trial.rewards import REWARD_FILES, REWARD_LIMIT, parse_rewards
 from r2e_release.runtime.trial.route_sandboxes import Containers, Started
 from r2e_release.runtime.trial.trial_files import VERIFIER_LOGS
+from r2e_release.runtime.trial.variables import quick_pip
 
 #: Runs the verifier's script with further variables and a time limit.
 Script = Callable[[Mapping[str, str], float], ExecResult]
@@ -54,7 +55,9 @@ class Examination:
         for watched in () if known else filter(None, (sandbox, self.neighbour)):
             watched.mark()
         limit = min(seconds, expected.timeout_sec or seconds)
-        result = script(witness.variables({**sandbox.spec.variables, **env}) if witness else {}, limit)
+        own = {**sandbox.spec.variables, **env}
+        more = quick_pip(self.route, own) if plan.sealed else {}
+        result = script(more | (witness.variables(own) if witness else {}), limit)
         if result.timed_out and (plan.sealed or limit < seconds):
             why = f"the verifier did not finish in {limit:.0f} s"
             return result, _refused(Grade(self.screened), expected, "timeout", why)

@@ -13,6 +13,7 @@ from r2e_release.runtime.model.route import HOOK, Route
 from r2e_release.runtime.model.taskfiles import TaskFiles
 from r2e_release.runtime.sandbox.sandbox import Sandbox
 from r2e_release.runtime.trial.logs import bounded, last_line, notice_lines
+from r2e_release.runtime.trial.variables import quick_pip
 
 _GIT_SECONDS = 300.0
 
@@ -24,7 +25,11 @@ def run_hook(sandbox: Sandbox, route: Route, cancel: threading.Event | None, *, 
     tend("before", "")
     seconds = route.task.settings.environment.build_timeout_sec
     result = sandbox.exec(
-        f'exec "${{BASH:-sh}}" /{HOOK}', timeout=None if cancel else seconds, merge_output=True, cancel=cancel
+        f'exec "${{BASH:-sh}}" /{HOOK}',
+        env=quick_pip(route, sandbox.spec.variables),
+        timeout=None if cancel else seconds,
+        merge_output=True,
+        cancel=cancel,
     )
     if cancel and cancel.is_set():
         raise InfrastructureError(f"stopped while {HOOK} ran")

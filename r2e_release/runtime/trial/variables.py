@@ -1,4 +1,4 @@
-"""The `env` tables of task.toml."""
+"""The `env` tables of task.toml, and what we add to them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from r2e_release.runtime.base.records import key_of
 from r2e_release.runtime.model.route import Route
 
 _TEMPLATE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}")
+#: pip takes the value for "warn about conflicts", whatever the name says.
+_NO_SURVEY = {"PIP_NO_WARN_CONFLICTS": "0"}
 
 
 def resolve(table: Mapping[str, str]) -> dict[str, str]:
@@ -24,6 +26,14 @@ def resolve(table: Mapping[str, str]) -> dict[str, str]:
                 raise TaskError("setup-failed", f"task.toml sets {key} to {value}, which is not set here")
             resolved[key] = found
     return resolved
+
+
+def quick_pip(route: Route, env: Mapping[str, str]) -> dict[str, str]:
+    """For a repository task's hook and sealed verifier, whose variables are `env`.
+
+    Each `pip install` reads the metadata of all installed packages, only to warn of conflicts among them.
+    """
+    return {name: value for name, value in _NO_SURVEY.items() if route.task.checkout and name not in env}
 
 
 def with_variables(route: Route, setup: Sequence[str] = ()) -> Route:
