@@ -141,6 +141,7 @@ def test_the_checkout_replaces_an_installed_copy(run_hook, tmp_path, is_fresh):
     assert (site / "tests/__init__.py").exists()
 
 
+@pytest.mark.system
 def test_the_hook_passes_shellcheck():
     hook = write_hook(
         TaskInfo("t", "", "acme/lib", "1" * 40, "/testbed"), "commit", "pip install -e .", "true"

@@ -145,12 +145,14 @@ class NamespaceContainer:
 
     def begin(self, request: Message, files: Sequence[int] = ()) -> _WorkerJob:
         with self._lock:
+            if self._stopped:
+                raise ConnectionResetError
+            if not self._idle:  # the first one gets ready while the look waits for the init
+                self._idle.append(channel.branch(self._supervisor, {"do": "worker"}))
             if request["do"] in ("run", "extract"):  # what the host uploads, such as tests, must fit
                 found = self._look(room=True, reserve=request["do"] == "extract")
                 request = {**request, "disk_full": found["disk_full"]}
-            elif self._stopped:
-                raise ConnectionResetError
-            worker = self._idle.pop() if self._idle else channel.branch(self._supervisor, {"do": "worker"})
+            worker = self._idle.pop()
         try:
             channel.send(worker, request, files)
         except BaseException:

@@ -95,9 +95,8 @@ def _serve(keeper: socket.socket, container: Mapping[str, int], bell: int) -> No
     with contextlib.suppress(ConnectionError), contextlib.closing(spares):
         while True:
             request, (caller,) = channel.receive(keeper)
-            plan = load(RootPlan, request["plan"])
             try:
-                spares.hand_over(request, caller, plan)
+                spares.hand_over(request, caller)
             except OSError as error:
                 channel.send(keeper, channel.fault(error))
                 continue
@@ -106,7 +105,7 @@ def _serve(keeper: socket.socket, container: Mapping[str, int], bell: int) -> No
             channel.send(keeper, {})
             if not channel.ready([keeper.fileno()], _START_MILLISECONDS):
                 with contextlib.suppress(OSError):
-                    spares.fork(plan)
+                    spares.fork(request)
     with contextlib.suppress(ChildProcessError):
         os.wait()  # for all of them, since their signal is ignored
 
@@ -118,9 +117,10 @@ class _Spares:
         self._container, self._bell = container, bell
         self._line: socket.socket | None = None
 
-    def fork(self, like: RootPlan) -> socket.socket:
-        """What is cached is worked out before the fork, and so only once."""
+    def fork(self, request: channel.Message) -> socket.socket:
+        """For a start like that one. What is cached is worked out before the fork, and so only once."""
         self.close()
+        like = load(RootPlan, request["plan"])
         cpuinfo()
         worker.filter_of(like, watched=True)
         gc.freeze()  # forks then copy fewer pages
@@ -130,9 +130,9 @@ class _Spares:
             linux.fork(work, [theirs.fileno(), self._bell, *self._container.values()])
         return self._line
 
-    def hand_over(self, request: channel.Message, caller: int, plan: RootPlan) -> None:
+    def hand_over(self, request: channel.Message, caller: int) -> None:
         is_alive = self._line and not channel.ready([self._line.fileno()], 0)
-        channel.send(self._line if self._line and is_alive else self.fork(plan), request, [caller])
+        channel.send(self._line if self._line and is_alive else self.fork(request), request, [caller])
         self.close()
 
     def close(self) -> None:

@@ -56,12 +56,12 @@ class IdleWorker:
 
 def _work(supervisor: socket.socket) -> None:
     """If the plan has a watch, `supervisor` is sent the descriptor on which its commands' calls arrive."""
+    linux.set_title(WORKER_TITLE)
     try:
         post, (file, *namespaces) = channel.receive(supervisor)
     except ConnectionError:  # no sandbox needs it
         return
     caller, plan, cgroup = socket.socket(fileno=file), load(RootPlan, post["plan"]), post["cgroup"]
-    linux.set_title(WORKER_TITLE)
     if plan.order:
         with contextlib.suppress(OSError):  # then folders list as usual, which harms no task
             lister.start(plan.order)
@@ -121,6 +121,10 @@ def _serve(request: Message, files: list[int], caller: socket.socket) -> None:
         elif request["do"] == "append":
             with open(request["path"], "ab") as file:
                 file.write(request["text"].encode())
+        elif request["do"] == "unlink":
+            for path in request["paths"]:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(path)
         elif request["do"] == "listen":
             made = [socket.create_server(("127.0.0.1", request["port"]), backlog=512).detach()]
         elif request["do"] == "terminal":
