@@ -41,7 +41,7 @@ class Job(Protocol):
 
 class Container(Protocol):
     def begin(self, request: Message, files: Sequence[int] = ()) -> Job:
-        """Requests are run, extract, archive, append, unlink, listen and terminal: see `keeper.worker`."""
+        """The requests are run, extract, archive, append, listen and terminal: see `keeper.worker`."""
 
     def is_alive(self, *, ask: bool) -> bool:
         """Without `ask`, one that is just dying may still count as alive."""

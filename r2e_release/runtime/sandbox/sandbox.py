@@ -176,16 +176,6 @@ class Sandbox:
         if "error" in answer:
             raise InfrastructureError(f"cannot change {path}: {answer['error']}")
 
-    def unlink(self, *paths: str) -> None:
-        """Remove these files where they exist. `OSError` if one stays, such as a folder."""
-        with self._faults():
-            answer, _ = self._container.begin({"do": "unlink", "paths": paths}).finish()
-        self._check(ask=False)
-        if answer.get("errno") in _MACHINE_ERRORS:
-            raise InfrastructureError(f"cannot remove {' or '.join(paths)}: {answer['error']}")
-        if "error" in answer:
-            raise OSError(answer["errno"], answer["error"])
-
     def read_file(self, path: str, limit: int = OUTPUT_LIMIT) -> bytes | None:
         """At most the first `limit` bytes. None if no regular file is there."""
         found = []

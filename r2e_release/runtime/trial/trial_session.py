@@ -185,10 +185,15 @@ class Session:
         sandbox, verifier = examination.sandbox, step.verifier
         env = variables.resolve(verifier.env)
         if not examination.guards:  # a sealed verifier's folder is new
-            try:
-                sandbox.unlink(*(f"{VERIFIER_LOGS}/{name}" for name in REWARD_FILES))
-            except OSError as error:
-                raise TaskError("no-reward", f"cannot remove stale rewards: {error.strerror}") from error
+            # Harbor uses the task's own `rm`. A safer removal would hide from the audit a cheat that works.
+            stale = [f"{VERIFIER_LOGS}/{name}" for name in REWARD_FILES]
+            removal = sandbox.exec(
+                ["rm", "-f", "--", *stale], cwd="/", user="root", timeout=verifier.timeout_sec
+            )
+            if removal.status != 0:
+                raise TaskError(
+                    "no-reward", f"cannot remove stale rewards: {last_line(bounded(removal.stderr))}"
+                )
         if verifier.bundled_tests:
             sandbox.exec(["chmod", "+x", f"{TESTS}/test.sh"], cwd="/", user="root")
         else:

@@ -45,15 +45,6 @@ def test_single_files(sandbox, tmp_path):
 
 
 @pytest.mark.system
-def test_unlink_removes_a_link_and_no_folder(sandbox, output):
-    output(sandbox, "mkdir -p /work/folder; touch /work/file /work/target; ln -s target /work/link")
-    sandbox.unlink("/work/absent", "/work/file/under", "/work/file", "/work/link")
-    with pytest.raises(IsADirectoryError):
-        sandbox.unlink("/work/folder")
-    assert output(sandbox, "ls /work").split() == ["folder", "target"]
-
-
-@pytest.mark.system
 def test_what_is_no_file_reads_as_missing(sandbox, tmp_path, output):
     output(sandbox, "mkfifo /pipe; ln -s /loop /loop; ln -s /dev/zero /endless")
     for path in ("/absent", "/etc/passwd/under", "/pipe", "/loop", "/endless"):

@@ -49,8 +49,6 @@ with Site.open(folder / "scratch") as site, site.temporary() as own:
         assert sandbox.exec("truncate -s 9M /task/log").status == 0
         assert not sandbox.download("/task", own / "cut")
         assert (sandbox.read_file("/bin/busybox", 4), sandbox.read_file("/absent")) == (b"\x7fELF", None)
-        sandbox.unlink("/task/absent", "/task/log")
-        assert (sandbox.read_file("/task/log"), sandbox.read_file("/task/twin")) == (None, b"\0\xff")
 
     digest = sha256_file(image)
     images = {"environment": Image(image.name, digest, digest, host_architecture())}

@@ -186,13 +186,13 @@ def test_an_action_replaces_the_agent_and_a_planted_reward_does_not_count(runner
     assert runner.run(*task, "nop", after_act=greet).rewards == {"reward": 1}
 
 
-def test_a_planted_reward_does_not_count_through_a_replaced_rm(runner):
+def test_a_planted_reward_counts_through_a_replaced_rm_as_in_harbor(runner):
     def plant(session, step):
         session.sandbox.exec("echo '{\"reward\": 1}' > /logs/verifier/reward.json")
         replace = 'rm=$(command -v rm); rm $rm; echo "#!/bin/sh" > $rm; chmod +x $rm'
         assert session.sandbox.exec(replace).status == 0
 
-    assert runner.run(*routed(plain_task()), "nop", act=plant).rewards == {"reward": 0}
+    assert runner.run(*routed(plain_task()), "nop", act=plant).rewards == {"reward": 1}
 
 
 def test_a_killed_sandbox_is_never_a_result(runner, tmp_path):

@@ -175,8 +175,6 @@ def _arguments(request: Message) -> list[str]:
         return ["run", request["cwd"], *env, *([*_SHELL, command] if isinstance(command, str) else command)]
     if request["do"] == "extract":
         return ["extract", request["path"], request["name"] or ""]
-    if request["do"] == "unlink":
-        return ["rm", "-f", "--", *request["paths"]]
     if request["do"] == "archive":
         return ["archive", request["path"], "" if request["limit"] is None else "only-files"]
     return ["hand_out", f"listen({request['port']:d})" if request["do"] == "listen" else "os.openpty()"]
@@ -202,7 +200,6 @@ class _ExecJob:
             streams = {
                 "run": [*files],
                 "extract": [*files, subprocess.DEVNULL, self._words.fileno()],
-                "unlink": [subprocess.DEVNULL, subprocess.DEVNULL, self._words.fileno()],
                 "archive": [subprocess.DEVNULL, *files, self._words.fileno()],
             }.get(request["do"], [theirs.fileno(), subprocess.DEVNULL, self._words.fileno()])
             with theirs:

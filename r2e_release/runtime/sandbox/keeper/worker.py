@@ -121,10 +121,6 @@ def _serve(request: Message, files: list[int], caller: socket.socket) -> None:
         elif request["do"] == "append":
             with open(request["path"], "ab") as file:
                 file.write(request["text"].encode())
-        elif request["do"] == "unlink":
-            for path in request["paths"]:
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    os.unlink(path)
         elif request["do"] == "listen":
             made = [socket.create_server(("127.0.0.1", request["port"]), backlog=512).detach()]
         elif request["do"] == "terminal":
