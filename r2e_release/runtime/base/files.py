@@ -68,7 +68,8 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    with path.open("rb", buffering=0) as stream:  # a buffer costs one more call to a FUSE server
+        return json.load(stream)
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -78,17 +78,17 @@ class KeeperClient:
         return line, answer
 
     @contextlib.contextmanager
-    def mounted(self, file: Path, program: Path) -> Iterator[tuple[Path, Path]]:
-        """The mount's folder as the keeper's processes see it, and as this one does."""
+    def mounted(self, files: Sequence[Path], program: Path) -> Iterator[list[tuple[Path, Path]]]:
+        """Each mount's folder as the keeper's processes see it, and as this one does."""
         request = {
             "do": "mount",
-            "file": str(file.absolute()),
+            "files": [str(file.absolute()) for file in files],
             "program": str(program),
             "circle": self._circle,
         }
         lease, answer = self._ask(request)
         with lease:
-            yield Path(answer["folder"]), Path(f"/proc/{answer['keeper']}/root{answer['folder']}")
+            yield [(Path(it), Path(f"/proc/{answer['keeper']}/root{it}")) for it in answer["folders"]]
 
     def pid(self) -> int:
         with self._lock:

@@ -299,20 +299,20 @@ class Site:
 
     def _open_trees(self, paths: Sequence[Path], stack: contextlib.ExitStack) -> list[Tree]:
         self._require_open()
-        mounts: dict[Path, tuple[Path, Path]] = {}  # layers of one pack share its mount
+        places = {path: place_of(path) for path in paths if not path.is_dir()}
+        mounts: dict[Path, tuple[Path, Path]] = {}
+        if self.mode.fuse and places:
+            files = list(dict.fromkeys(file for file, _ in places.values()))  # layers may share a pack
+            mounts = dict(zip(files, stack.enter_context(self._keeper.mounted(files, self._squashfuse))))
 
         def open_one(path: Path) -> Tree:
-            file, inner = place_of(path)
-            if path.is_dir():
+            if path not in places:
                 return Tree(path.resolve(), path)
-            if not self.mode.fuse:
-                folder = (
-                    stack.enter_context(unpacked(self.scratch, file, inner, owned=self.real_users)) / inner
-                )
-                return Tree(folder, folder)
-            if file not in mounts:
-                mounts[file] = stack.enter_context(self._keeper.mounted(file, self._squashfuse))
-            return Tree(*(folder / inner for folder in mounts[file]))
+            file, inner = places[path]
+            if self.mode.fuse:
+                return Tree(*(folder / inner for folder in mounts[file]))
+            folder = stack.enter_context(unpacked(self.scratch, file, inner, owned=self.real_users)) / inner
+            return Tree(folder, folder)
 
         return list(map(open_one, paths))
 

@@ -147,7 +147,7 @@ def _fuse(scratch: Path | None) -> str:
     with temporary(folder) as trial, _keeper(scratch) as keeper:
         (trial / "image/inside").mkdir(parents=True)
         squash.pack(trial / "image", trial / "image.squashfs")
-        with keeper.mounted(trial / "image.squashfs", find_tool("squashfuse_ll")) as (_, visible):
+        with keeper.mounted([trial / "image.squashfs"], find_tool("squashfuse_ll")) as ((_, visible),):
             (visible / "inside").stat()
     return "squashfuse mounts an image"
 

@@ -6,6 +6,7 @@ import pytest
 from devkit.damage import flip
 from devkit.images import busybox_root, pack_sif
 from r2e_release.runtime.base import integrity
+from r2e_release.runtime.base.errors import InfrastructureError
 from r2e_release.runtime.base.files import remove, write_json
 from r2e_release.runtime.host import squash
 from r2e_release.runtime.layers.changes import Snapshot, compare, take_snapshot
@@ -162,6 +163,21 @@ def test_an_image_is_mounted_once_and_idle_mounts_are_bounded(tmp_path, busybox,
         eventually(lambda: len(servers(tmp_path)) == MOST_IDLE)
         assert len(servers(busybox)) == 1
         assert first.exec("ls /bin").status == 0
+
+
+def test_a_file_that_cannot_be_mounted_leaves_those_before_it_idle(tmp_path, descendants, eventually):
+    def servers():
+        return [it for it in descendants(os.getpid()).values() if "squashfuse" in it and f"{files}/" in it]
+
+    files, broken = tmp_path / "files", tmp_path / "broken"
+    broken.write_text("no squashfs")
+    with Site.open(tmp_path, "fuse-overlay") as site:
+        with (
+            pytest.raises(InfrastructureError, match="not a whole"),
+            site.trees(*copies(files, MOST_IDLE + 4), broken),
+        ):
+            pass
+        eventually(lambda: len(servers()) == MOST_IDLE)
 
 
 def test_unpacked_trees_are_shared_and_only_idle_ones_evicted(tmp_path, monkeypatch):

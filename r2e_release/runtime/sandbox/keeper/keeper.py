@@ -1,6 +1,6 @@
 """The keeper: holds the image mounts, and the container in which the sandboxes start.
 
-A request comes with a channel of its own. A mount is in use for as long as that channel is open.
+A request comes with a channel of its own. Its mounts are in use for as long as that channel is open.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Keeper:
         self._home = home
         self._mounts = Mounts(home)
         self._caller = caller
-        self._leases: dict[int, tuple[socket.socket, str]] = {}
+        self._leases: dict[int, tuple[socket.socket, list[str]]] = {}
         self._nursery = Nursery(home, bell)
 
     def serve(self) -> None:
@@ -38,9 +38,10 @@ class Keeper:
         while True:
             for descriptor in channel.ready([self._caller.fileno(), *self._leases]):
                 if descriptor in self._leases:
-                    lease, name = self._leases.pop(descriptor)
+                    lease, names = self._leases.pop(descriptor)
                     lease.close()
-                    self._mounts.release(name)
+                    for name in names:
+                        self._mounts.release(name)
                     continue
                 try:
                     request, (file,) = channel.receive(self._caller)
@@ -60,15 +61,20 @@ class Keeper:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
 
+    def _lease(self, request: channel.Message, asker: socket.socket) -> list[str]:
+        """If one file fails, those before it are released when the asker closes its channel."""
+        lease = asker.dup()
+        names: list[str] = []
+        self._leases[lease.fileno()] = lease, names
+        for file in request["files"]:
+            names.append(self._mounts.acquire(Path(file), Path(request["program"]), request["circle"]))
+        return [str(self._home / name) for name in names]
+
     def _answer(self, request: channel.Message, asker: socket.socket) -> None:
         with asker, contextlib.suppress(ConnectionError):
             try:
                 if request["do"] == "mount":
-                    file, program = Path(request["file"]), Path(request["program"])
-                    name = self._mounts.acquire(file, program, request["circle"])
-                    lease = asker.dup()
-                    self._leases[lease.fileno()] = lease, name
-                    channel.send(asker, {"folder": str(self._home / name), "keeper": os.getpid()})
+                    channel.send(asker, {"folders": self._lease(request, asker), "keeper": os.getpid()})
                 elif request["do"] == "emulate":
                     register_emulator(self._home, request["architecture"], Path(request["program"]))
                     channel.send(asker, {})

@@ -20,6 +20,7 @@ from r2e_release.runtime.base.errors import InfrastructureError
 from r2e_release.runtime.base.records import load
 from r2e_release.runtime.host import linux
 from r2e_release.runtime.host.cpus import cpuinfo
+from r2e_release.runtime.layers.layer import Contents
 from r2e_release.runtime.sandbox.keeper import worker
 from r2e_release.runtime.sandbox.keeper.sandbox_init import Kind
 from r2e_release.runtime.sandbox.keeper.shared_container import start_container
@@ -27,7 +28,6 @@ from r2e_release.runtime.sandbox.keeper.supervisor import supervise
 from r2e_release.runtime.sandbox.root.root_plan import RootPlan
 from r2e_release.runtime.sandbox.traffic import channel
 
-_START_MILLISECONDS = 4  # a spare that is made sooner slows the start that is under way
 _ENDED = "the container that holds the sandboxes ended as it started"
 
 
@@ -96,14 +96,16 @@ def _serve(keeper: socket.socket, container: Mapping[str, int], bell: int) -> No
         while True:
             request, (caller,) = channel.receive(keeper)
             try:
-                spares.hand_over(request, caller)
+                starting = spares.hand_over(request, caller)
             except OSError as error:
                 channel.send(keeper, channel.fault(error))
                 continue
             finally:
                 os.close(caller)
-            channel.send(keeper, {})
-            if not channel.ready([keeper.fileno()], _START_MILLISECONDS):
+            with starting:  # a spare that is made sooner takes the CPU from that root's FUSE servers
+                channel.send(keeper, {})
+                ready = channel.ready([keeper.fileno(), starting.fileno()])
+            if keeper.fileno() not in ready:
                 with contextlib.suppress(OSError):
                     spares.fork(request)
     with contextlib.suppress(ChildProcessError):
@@ -121,6 +123,7 @@ class _Spares:
         """For a start like that one. What is cached is worked out before the fork, and so only once."""
         self.close()
         like = load(RootPlan, request["plan"])
+        load(Contents, {})  # for its field types
         cpuinfo()
         worker.filter_of(like, watched=True)
         gc.freeze()  # forks then copy fewer pages
@@ -130,10 +133,13 @@ class _Spares:
             linux.fork(work, [theirs.fileno(), self._bell, *self._container.values()])
         return self._line
 
-    def hand_over(self, request: channel.Message, caller: int) -> None:
+    def hand_over(self, request: channel.Message, caller: int) -> socket.socket:
+        """Returns a channel that the supervisor closes when its root is ready."""
         is_alive = self._line and not channel.ready([self._line.fileno()], 0)
-        channel.send(self._line if self._line and is_alive else self.fork(request), request, [caller])
-        self.close()
+        line = self._line if self._line and is_alive else self.fork(request)
+        channel.send(line, request, [caller])
+        self._line = None
+        return line
 
     def close(self) -> None:
         if self._line:

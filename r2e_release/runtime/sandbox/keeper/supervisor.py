@@ -47,15 +47,14 @@ def supervise(nursery: socket.socket, container: Mapping[str, int], bell: int, l
         init = Init(container, likely)
         idle = IdleWorker()
     try:
-        with nursery:
-            request, (file,) = channel.receive(nursery)
+        request, (file,) = channel.receive(nursery)
     except ConnectionError:
         return
     caller = socket.socket(fileno=file)
     supervisor = Supervisor(request, init, idle)
     last: channel.Message = {}
     try:
-        supervisor.start(container, caller)
+        supervisor.start(container, caller, nursery)
         supervisor.serve(caller, bell)
     except ConnectionError:  # the caller has gone, or the init was killed
         pass
@@ -91,7 +90,7 @@ class Supervisor:
         self._observer = Observer(plan)
         self._listeners: set[int] = set()
 
-    def start(self, container: Mapping[str, int], caller: socket.socket) -> None:
+    def start(self, container: Mapping[str, int], caller: socket.socket, nursery: socket.socket) -> None:
         if self._init and not self._init.fits(self._plan):
             unfit, self._init = self._init, None
             unfit.discard()
@@ -103,6 +102,7 @@ class Supervisor:
         self._make_root()
         self._cpus, _ = cpus.take_cpus(self._plan.folder.parent.parent, self._plan.cpus)  # until this ends
         mounts, masks = root_plan.make_mounts(self._plan, self._stubs), cpus.cpu_files(self._cpus)
+        nursery.close()  # it may now fork the next supervisor
         self._warden = init.start(self._plan, mounts, masks)
         self._held += self._warden.descriptors
         self._events.register(init.line, select.EPOLLRDHUP)
